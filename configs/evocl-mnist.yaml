@@ -1,0 +1,3 @@
+# EvoCL on MNIST in 5 tasks
+data: {source: mnist}
+method: {name: evocl}

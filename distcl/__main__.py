@@ -1,0 +1,3 @@
+from distcl.cli import main
+
+main()

@@ -1,0 +1,76 @@
+"""Finds a data set by name or path."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from distcl.data.formats import Source, read_path
+from distcl.data.images import Pictures
+from distcl.errors import InputError, suggest
+from distcl.settings import DATA_SETS
+
+# IDX files name no classes.
+FASHION = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
+NAMES = {"mnist": list("0123456789"), "fashion-mnist": FASHION}
+TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+
+
+def open_source(source: str) -> Source:
+    if source == "digits":
+        return _digits()
+    if source in DATA_SETS:
+        root = os.environ.get("DISTCL_DATA")
+        if root and (Path(root) / source).exists():
+            return read_path(Path(root) / source, NAMES.get(source, ()))
+        return _download(source)
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"data.source: {path} does not exist; for a named data set, {suggest(path.name, DATA_SETS)}")
+    return read_path(path)
+
+
+def _digits() -> Source:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images, names = (digits.images * 255 / 16).round().astype(np.uint8), digits.target.astype(str)
+    test = np.arange(len(images)) // 10 % 5 == 0  # the set has no split, and its labels come in runs of ten
+    train, held_out = (Pictures(images[rows], names[rows], "digit {}".format) for rows in (~test, test))
+    return Source(list("0123456789"), train, held_out)
+
+
+def _download(name: str) -> Source:
+    from torchvision import datasets
+
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distcl"
+    try:
+        sets = [getattr(datasets, TORCHVISION[name])(cache, train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError, EOFError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(
+            f"could not download {name} into {cache}: {reason}\n"
+            f"To work offline, put its Parquet or IDX files in $DISTCL_DATA/{name}."
+        ) from None
+    names = NAMES.get(name, sets[0].classes)
+    train, test = (
+        Pictures(np.asarray(each.data), np.array(names)[np.asarray(each.targets)], f"{name} image {{}}".format)
+        for each in sets
+    )
+    return Source(names, train, test)

@@ -1,0 +1,82 @@
+"""What a method is: the half that runs on the driver, and decides."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from distcl.arrays import Tree, count_bytes, count_parameters
+from distcl.data.split import Inputs, Split, Task
+from distcl.methods.workspace import Workspace
+from distcl.runtime.pool import Pool, Unit
+from distcl.settings import MethodConfig
+
+ConfigT = TypeVar("ConfigT", bound=MethodConfig)
+
+SHARD = 4096
+"""Images in one call at inference. Fixed, so that results do not depend on the number of workers."""
+
+
+class Method(ABC, Generic[ConfigT]):
+    """All that a method knows is in `state`, whose entries are replaced and never changed.
+
+    Entries under `network` count as parameters, and the rest as stored bytes. After an interruption
+    `learn` starts again from the state that it first saw, and finds its progress in the workspace.
+    """
+
+    sees_old_data: ClassVar[bool] = False
+
+    def __init__(self, config: ConfigT, inputs: Inputs, pool: Pool) -> None:
+        self.config, self.inputs, self.pool = config, inputs, pool
+        self.state: dict[str, Tree] = {}
+        self.tasks: list[range] = []
+        """The classes of each task learned so far."""
+        self._hosted: dict[str, tuple[Tree, Unit]] = {}
+
+    def prepare(self, task: Task, work: Workspace) -> None:
+        """May start work for a later task. Called for each of them, before every `learn`."""
+
+    @abstractmethod
+    def learn(self, task: Task, work: Workspace) -> None: ...
+
+    @abstractmethod
+    def scores(self, images: Split, task: int | None) -> np.ndarray:
+        """Logits [N, classes seen]. `task` is None where task ids are withheld."""
+
+    def pictures(self) -> dict[str, np.ndarray]:
+        """Grids for the run folder and the report: uint8 [classes, examples, C, H, W], by name."""
+        return {}
+
+    def predict(self, images: Split, task: int | None = None) -> np.ndarray:
+        """Probabilities [N, classes seen]; with a task, only its classes have any."""
+        logits = torch.tensor(self.scores(images, task))
+        if task is not None:
+            logits[:, : self.tasks[task].start] = logits[:, self.tasks[task].stop :] = -torch.inf
+        return logits.softmax(1).numpy()
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters([tree for name, tree in self.state.items() if name.startswith("network")])
+
+    @property
+    def stored_bytes(self) -> int:
+        return count_bytes([tree for name, tree in self.state.items() if not name.startswith("network")])
+
+    def hosted(self, entry: str, host: Callable[[Tree], Unit]) -> Unit:
+        """The unit for an entry of the state. It stays on the workers until the entry is replaced."""
+        if entry not in self._hosted or self._hosted[entry][0] is not self.state[entry]:
+            self._hosted[entry] = self.state[entry], host(self.state[entry])
+        return self._hosted[entry][1]
+
+
+def in_shards(unit: Unit, method: str, images: Split, *arguments: Any) -> np.ndarray:
+    """Calls `method(shard, *arguments)` on all workers, and joins the rows that it returns."""
+    shards = [images[start : start + SHARD] for start in range(0, len(images), SHARD)]
+    return np.concatenate(unit.map(method, shards, *arguments))
+
+
+def create_method(config: MethodConfig, inputs: Inputs, pool: Pool) -> Method[Any]:
+    return pkgutil.resolve_name(config.implementation)(config, inputs, pool)

@@ -1,0 +1,1 @@
+"""EvoCL: gradient-free continual learning by (μ+λ) evolution (Rypeść, arXiv 2504.01219)."""

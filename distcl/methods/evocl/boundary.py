@@ -1,0 +1,73 @@
+"""What a worker computes before and after a task's evolution: probes, the buffer and the fitted head."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
+from distcl.data.split import Split
+from distcl.methods.evocl import probes
+from distcl.methods.evocl.config import EvoCLConfig
+from distcl.methods.evocl.individual import Individual
+from distcl.models.backbones import Architecture
+from distcl.models.linear import fit_drift, fit_head
+from distcl.randomness import Key, numpy_rng, reseed, seeded
+
+DRIFT_RIDGE = 1e-3
+
+
+class Boundary:
+    """Where a method takes `data`, that is `config.buffer` images of each new class, and `drawn` is all probes."""
+
+    def __init__(self, device: torch.device, key: Key, config: EvoCLConfig, architecture: Architecture) -> None:
+        self.device, self.key, self.config, self.architecture = device, key, config, architecture
+
+    def describe(self, data: Split) -> list[Tree]:
+        reseed(self.device, *self.key, "describe", int(data.labels[0]))
+        images = torch.tensor(data.images, device=self.device) / 255
+        return probes.describe(images, self.config.probes.clusters, self.config.probes.rank)
+
+    def draw(self, labelled: tuple[int, list[Tree]], count: int) -> Split:
+        label, mixture = labelled
+        return Split.of(probes.draw(mixture, count, numpy_rng(*self.key, "draw", label), self.device), label)
+
+    def begin(self, network: Weights, buffer: Tree, data: Split, drawn: Split) -> Weights:
+        """The parents' common start: the previous extractor, an identity adapter and a new head."""
+        with seeded(*self.key, "begin"):
+            fresh = Individual(self.architecture, int(data.labels.max()) + 1, self.config.adapter_width)
+        weights = weights_of(fresh) | {name: value for name, value in network.items() if name.startswith("extractor")}
+        if not self.config.refit:
+            return weights
+        individual = self._individual(weights)
+        features, labels = self._extend(to_torch(buffer, self.device), individual, data)
+        return weights | self._head(individual, features, labels, drawn)
+
+    def finish(self, previous: Weights | None, best: Weights, buffer: Tree, data: Split, drawn: Split) -> Tree:
+        """The network to keep, and the buffer in its feature space."""
+        individual, buffer = self._individual(best), to_torch(buffer, self.device)
+        if previous is not None and not self.config.refit:
+            buffer["features"] = individual.adapt(buffer["features"].float())
+        elif previous is not None and not self.config.freeze_extractor:
+            witnesses = drawn[drawn.labels < data.labels.min()] if len(drawn) else data
+            before, after = self._individual(previous).embed(witnesses), individual.embed(witnesses)
+            matrix, shift = fit_drift(before, after, DRIFT_RIDGE)
+            buffer["features"] = F.normalize(buffer["features"].float() @ matrix + shift)
+        features, labels = self._extend(buffer, individual, data)
+        network = {name: value for name, value in best.items() if not name.startswith("adapter")}
+        if self.config.refit:
+            network |= self._head(individual, features, labels, drawn)
+        return {"network": network, "buffer": to_numpy({"features": features, "labels": labels})}
+
+    def _individual(self, weights: Weights) -> Individual:
+        return Individual.of(self.architecture, weights, self.device)
+
+    def _extend(self, buffer: Tree, individual: Individual, data: Split) -> tuple[Tensor, Tensor]:
+        labels = torch.tensor(data.labels, device=self.device)
+        return torch.cat([buffer["features"], individual.embed(data)]), torch.cat([buffer["labels"], labels])
+
+    def _head(self, individual: Individual, features: Tensor, labels: Tensor, drawn: Split) -> Weights:
+        if len(drawn):
+            features = torch.cat([features, individual.embed(drawn)])
+            labels = torch.cat([labels, torch.tensor(drawn.labels, device=self.device)])
+        weight, bias = fit_head(features, labels, individual.head.out_features, self.config.head_penalty)
+        return to_numpy({"head.weight": weight, "head.bias": bias})

@@ -1,0 +1,97 @@
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from distcl.settings import NetworkConfig, Section, TrainConfig
+
+
+class MutationConfig(Section):
+    sigma: PositiveFloat = 0.06
+    """Noise at a task's start: relative to a layer's output if steered, else for each weight."""
+    final: PositiveFloat = 0.2
+    """Share of `sigma` that is left at the task's end; it falls linearly."""
+    first_layer: NonNegativeFloat = 0.25
+    """Factor on `sigma` for the extractor's first layer."""
+    head: NonNegativeFloat = 0.5
+    """Factor on `sigma` for the head."""
+    adapter: NonNegativeFloat = 0.05
+    """Factor on `sigma` for the adapter, which is never steered."""
+    rank: NonNegativeInt = 1
+    """Rank of a matrix's noise; 0 is dense."""
+    steer: bool = True
+    """Mutate linear layers along the directions in which the classes' probes differ."""
+    head_only: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Share of a task's generations, at its start, in which only the head mutates."""
+
+
+class ProbeConfig(Section):
+    clusters: NonNegativeInt = 8
+    """Gaussians that describe each class's images, at most; 0 keeps none, as published."""
+    rank: PositiveInt = 12
+    """Principal components of each Gaussian."""
+    draws: PositiveInt = 20000
+    """Probes drawn for a task, over all classes; each class gets 32 at least."""
+
+
+class EvoCLConfig(NetworkConfig):
+    """Evolves the extractor, a feature adapter and the head, without gradients."""
+
+    implementation = "distcl.methods.evocl.method:EvoCL"
+
+    backbone: Literal["mlp", "convnet"] = "mlp"
+    """The feature extractor."""
+    widths: list[PositiveInt] = [512]
+    """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
+    latent: PositiveInt = 48
+    """Size of a feature vector."""
+    train: TrainConfig = TrainConfig(epochs=3, lr=3e-3)
+    """The first task, which is learned by gradient descent."""
+    parents: Annotated[int, Field(ge=1, le=1024)] = 16
+    """μ: the individuals that survive a generation."""
+    offspring: Annotated[int, Field(ge=1, le=2**20)] = 128
+    """λ: the children of a generation."""
+    generations: PositiveInt = 400
+    """Generations a task."""
+    epochs: NonNegativeInt = 0
+    """If not 0, evolve for this many passes over the task's images in place of `generations`."""
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
+    chunk: PositiveInt = 12
+    """Individuals scored in one batched pass. Raise it on a GPU."""
+    mutation: MutationConfig = MutationConfig()
+    probes: ProbeConfig = ProbeConfig()
+    buffer: PositiveInt = 512
+    """K: the features kept of each class."""
+    adapter_width: PositiveInt = 16
+    """Hidden size of the adapter."""
+    alpha: NonNegativeFloat = 0.1
+    """Weight of the adapter's squared error."""
+    past_loss: bool = True
+    """Score individuals on old classes too: the adapted buffer, and probes."""
+    refit: bool = True
+    """Fit the head before and after evolving, and the buffer's drift after it; else keep what evolved."""
+    head_penalty: NonNegativeFloat = 1e-3
+    """Penalty on the squared weights of a fitted head."""
+    freeze_extractor: bool = False
+    """Keep the first task's extractor."""
+    optimizer: Literal["evolution", "sgd"] = "evolution"
+    """`sgd` descends the same loss, one step for each generation."""
+    sgd_lr: PositiveFloat = 0.01
+    """Peak learning rate of `optimizer: sgd`."""
+
+    @model_validator(mode="after")
+    def _steering_needs_probes(self) -> Self:
+        if self.mutation.steer and not self.probes.clusters:
+            raise ValueError("mutation.steer needs probes: set it to false, or probes.clusters above 0")
+        return self
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil((self.parents + self.offspring) / self.chunk)
+
+    def generations_for(self, images: int) -> int:
+        return self.epochs * math.ceil(images / self.batch_size) or self.generations
+
+    def units(self, classes: int) -> int:
+        return self.chunks

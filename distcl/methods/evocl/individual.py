@@ -1,0 +1,61 @@
+"""An individual as an ordinary network, and its first task, which is learned by gradient descent."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from distcl.arrays import Weights, load_weights
+from distcl.data.split import Split
+from distcl.models.backbones import Architecture
+from distcl.models.classifier import infer
+from distcl.randomness import Key
+from distcl.settings import TrainConfig
+from distcl.training.supervised import Supervised
+
+
+class Individual(nn.Module):
+    """An extractor of unit-length features, a head and, while a task is being learned, an adapter."""
+
+    def __init__(self, architecture: Architecture, classes: int, adapter_width: int = 0) -> None:
+        super().__init__()
+        latent = architecture.latent
+        self.extractor = architecture.build()
+        self.head = nn.Linear(latent, classes)
+        if adapter_width:
+            output = nn.Linear(adapter_width, latent)
+            nn.init.zeros_(output.weight)
+            nn.init.zeros_(output.bias)
+            self.adapter = nn.Sequential(nn.Linear(latent, adapter_width), nn.GELU(), output)
+
+    @staticmethod
+    def of(architecture: Architecture, weights: Weights, device: torch.device) -> "Individual":
+        individual = Individual(architecture, len(weights["head.bias"]), len(weights.get("adapter.0.bias", ())))
+        load_weights(individual, weights)
+        return individual.to(device).requires_grad_(False)
+
+    def features(self, images: Tensor) -> Tensor:
+        return F.normalize(self.extractor(images))
+
+    def adapt(self, features: Tensor) -> Tensor:
+        """Ψ: from the previous extractor's features to this one's."""
+        return F.normalize(features + self.adapter(features))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def embed(self, split: Split) -> Tensor:
+        return infer(self.features, split.images, self.head.weight.device)
+
+
+class FirstTask(Supervised):
+    def __init__(
+        self,
+        device: torch.device,
+        key: Key,
+        data: Split,
+        config: TrainConfig,
+        architecture: Architecture,
+        classes: int,
+    ) -> None:
+        super().__init__(device, key)
+        self.start(Individual(architecture, classes), data, config)

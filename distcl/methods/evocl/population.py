@@ -1,0 +1,170 @@
+"""The worker's half of evolution: a copy of the parents, from which it builds and scores any child.
+
+In a generation, individuals 0 to μ−1 are the parents and the rest their children. A child follows from the
+task's key, the generation and its number, so losses and numbers are all that travel.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from distcl.arrays import Tree, Weights, to_numpy
+from distcl.data.split import Split
+from distcl.methods.evocl.config import EvoCLConfig
+from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.objective import Batch, Objective
+from distcl.methods.evocl.space import Layer, Space, survey
+from distcl.models.backbones import Architecture
+from distcl.randomness import Key, numpy_rng
+
+NOISE_TABLE = 2**21
+"""A child's noise is a window on one table of Gaussian numbers, which is the same on every device."""
+STEERING_PROBES = 3072
+
+
+class Brood(NamedTuple):
+    """Some individuals of a generation."""
+
+    mix: Tensor
+    """[individuals, μ]: each parent's share."""
+    windows: Tensor
+    """[individuals]: where the noise starts in the table. A parent's window holds zeros."""
+
+
+class Population:
+    def __init__(
+        self,
+        device: torch.device,
+        key: Key,
+        config: EvoCLConfig,
+        architecture: Architecture,
+        data: Split,
+        past: Tree,
+        generations: int,
+    ) -> None:
+        self.device, self.key, self.config, self.architecture = device, key, config, architecture
+        self.objective, self.generations = Objective(device, config, architecture, data, past), generations
+        self.table = torch.empty(0)
+
+    def around(self, weights: Weights) -> Tree:
+        """A snapshot in which all parents have these weights."""
+        probes, objective = None, self.objective
+        if self.config.mutation.steer:
+            rows = numpy_rng(*self.key, "steer").permutation(np.arange(objective.real, len(objective.images)))
+            probes = objective.images[rows[:STEERING_PROBES]] / 255, objective.labels[rows[:STEERING_PROBES]]
+        individual = Individual.of(self.architecture, weights, self.device)
+        return {"space": survey(individual, self.config, probes), "parents": None}
+
+    def snapshot(self) -> Tree:
+        """Where the next round starts. A steered search takes new directions, from the parents' mean."""
+        if self.config.mutation.steer:
+            return self.around(self.space.express(self.parents.mean(0)))
+        return {"space": self.description, "parents": to_numpy(self.parents)}
+
+    def restore(self, snapshot: Tree) -> None:
+        self.description, self.space = snapshot["space"], Space(snapshot["space"], self.device)
+        self.parents = torch.zeros(self.config.parents, self.space.size, device=self.device)
+        if snapshot["parents"] is not None:
+            self.parents.copy_(torch.tensor(snapshot["parents"]))
+        rank = self.config.mutation.rank
+        self.noise_sizes = [rank * sum(layer.shape) or layer.stop - layer.start for layer in self.space.layers]
+        window = sum(self.noise_sizes)
+        if self.table.shape[-1] != window:
+            normals = torch.from_numpy(numpy_rng(*self.key, "noise").standard_normal(NOISE_TABLE + window, np.float32))
+            self.table = F.pad(normals, (0, window)).to(self.device).unfold(0, window, 1)
+
+    def select(self, generation: int, survivors: list[int]) -> None:
+        brood = self._brood(generation, np.array(survivors))
+        self.parents = brood.mix @ self.parents
+        for layer, genes, noise in zip(self.space.layers, self.space.genes(self.parents), self._noise(brood)):
+            self._mutate(genes, noise, self._sigma(layer, generation))
+
+    def best(self) -> Weights:
+        return self.space.express(self.parents[0])
+
+    def checksum(self, _: int) -> np.ndarray:
+        return to_numpy(self.parents.abs().sum(1))
+
+    @torch.inference_mode()
+    def score(self, individuals: range, generation: int) -> np.ndarray:
+        """Losses [individuals, 3]. The range starts at a multiple of `chunk`, whatever the number of workers."""
+        batch = self.objective.batch(numpy_rng(*self.key, "batch", generation))
+        first = self._first_layer(batch, generation)
+        layers = self.space.layers[first is not None :]
+        offset, sigmas = layers[0].start, [self._sigma(layer, generation) for layer in layers]
+        losses = torch.empty(len(individuals), 3, device=self.device)
+        parts = (*self._brood(generation, np.array(individuals)), losses)
+        for mix, windows, out in zip(*(part.split(self.config.chunk) for part in parts)):
+            noises, genomes = self._noise(Brood(mix, windows)), mix @ self.parents[:, offset:]
+            matrices = []
+            for layer, sigma, noise in zip(layers, sigmas, noises[-len(layers) :]):
+                genes = genomes[:, layer.start - offset : layer.stop - offset].unflatten(1, layer.shape)
+                matrices.append(layer.matrices(self._mutate(genes, noise, sigma)))
+            out.copy_(self.objective.losses(matrices, batch, first(mix, noises[0]) if first else None))
+        return losses.cpu().numpy()
+
+    def _first_layer(self, batch: Batch, generation: int) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """All individuals give an MLP's first layer the same input, so its matrix is never built for a child."""
+        layer, rank = self.space.layers[0], self.config.mutation.rank
+        if self.objective.convolutional or self.config.freeze_extractor or (layer.basis is None and not rank):
+            return None
+        inputs = F.pad(batch.images.flatten(1), (0, 1), value=1).T
+        parents, sigma = self.space.genes(self.parents)[0], self._sigma(layer, generation)
+        shared = layer.base @ inputs
+
+        if layer.basis is not None:
+            coordinates, flat = layer.basis @ inputs, parents.flatten(1)
+
+            def steered(mix: Tensor, noise: Tensor) -> Tensor:
+                genes = self._mutate((mix @ flat).unflatten(1, layer.shape), noise, sigma)
+                return torch.baddbmm(shared, genes, coordinates.expand(len(mix), -1, -1))
+
+            return steered
+
+        outputs = torch.baddbmm(shared, parents, inputs.expand(len(parents), -1, -1))
+
+        def mixed(mix: Tensor, noise: Tensor) -> Tensor:
+            left, right = noise.unflatten(1, (rank, -1)).split(layer.shape, 2)
+            blend = (mix @ outputs.flatten(1)).unflatten(1, outputs.shape[1:])
+            return _add_outer(blend, left, right @ inputs, sigma)
+
+        return mixed
+
+    def _brood(self, generation: int, numbers: np.ndarray) -> Brood:
+        parents, rows = self.config.parents, np.arange(len(numbers))
+        draws = numpy_rng(*self.key, "children", generation).random((numbers.max() + 1, 4))[numbers].T
+        is_parent = numbers < parents
+        mother, father = np.where(is_parent, numbers, (draws[:2] * parents).astype(int))
+        share = np.where(is_parent, 1, draws[2])
+        mix = np.zeros((len(numbers), parents), np.float32)
+        mix[rows, mother] = share
+        mix[rows, father] += 1 - share
+        windows = np.where(is_parent, len(self.table) - 1, (draws[3] * NOISE_TABLE).astype(int))
+        return Brood(torch.tensor(mix, device=self.device), torch.tensor(windows, device=self.device))
+
+    def _noise(self, brood: Brood) -> tuple[Tensor, ...]:
+        return self.table[brood.windows].split_with_sizes(self.noise_sizes, 1)
+
+    def _mutate(self, genes: Tensor, noise: Tensor, sigma: float) -> Tensor:
+        if rank := self.config.mutation.rank:
+            left, right = noise.unflatten(1, (rank, -1)).split_with_sizes(genes.shape[1:], 2)
+            return _add_outer(genes, left, right, sigma)
+        return genes.add_(noise.view(genes.shape), alpha=sigma)
+
+    def _sigma(self, layer: Layer, generation: int) -> float:
+        mutation, elapsed = self.config.mutation, generation / self.generations
+        if elapsed < mutation.head_only and layer.name != "head":
+            return 0.0
+        return layer.scale * mutation.sigma * (1 - (1 - mutation.final) * elapsed)
+
+
+def _add_outer(matrices: Tensor, left: Tensor, right: Tensor, sigma: float) -> Tensor:
+    """Adds σ·Aᵀ·B/√r, whose entries have deviation σ, for thin factors [individuals, r, ·]."""
+    rank = left.shape[1]
+    for component in range(rank):
+        matrices.addcmul_(left[:, component, :, None], right[:, component, None], value=sigma / rank**0.5)
+    return matrices

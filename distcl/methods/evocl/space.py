@@ -1,0 +1,117 @@
+"""The space that evolution searches.
+
+Each layer is a matrix [outputs, inputs + 1] whose last column is the bias. An individual's matrix is
+`base + genes @ basis`. A steered layer has a basis of a few directions; any other has a gene for each weight.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from distcl.arrays import Tree, Weights, to_numpy, to_torch
+from distcl.methods.evocl.config import EvoCLConfig
+from distcl.methods.evocl.individual import Individual
+
+SHRINKAGE = 0.1
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    base: Tensor
+    basis: Tensor | None
+    scale: float
+    """The deviation of a gene's noise, in units of `mutation.sigma`."""
+    start: int
+    """Where its genes begin in a genome."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.base), self.base.shape[1] if self.basis is None else len(self.basis)
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+    def matrices(self, genes: Tensor) -> Tensor:
+        """Genes [individuals, *shape] to [individuals, outputs, inputs + 1]."""
+        return self.base + genes if self.basis is None else (genes @ self.basis).add_(self.base)
+
+
+class Space:
+    """Built from `survey`'s result. Its layers are those that evolve, in the order extractor, head, adapter."""
+
+    def __init__(self, description: Tree, device: torch.device) -> None:
+        self.weights: Weights = description["weights"]
+        self.layers: list[Layer] = []
+        for name, layer in to_torch(description["layers"], device).items():
+            weight, bias = to_torch([self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]], device)
+            base = torch.cat([weight.flatten(1), bias[:, None]], 1)
+            self.layers.append(Layer(name, base, layer["basis"], layer["scale"], self.size))
+
+    @property
+    def size(self) -> int:
+        return self.layers[-1].stop if self.layers else 0
+
+    def genes(self, genomes: Tensor) -> list[Tensor]:
+        """Views [individuals, *shape] of genomes [individuals, size], one for each layer."""
+        return [genomes[:, layer.start : layer.stop].unflatten(1, layer.shape) for layer in self.layers]
+
+    def express(self, genome: Tensor) -> Weights:
+        """The weights of the `Individual` with this genome."""
+        weights = dict(self.weights)
+        for layer, genes in zip(self.layers, self.genes(genome[None])):
+            matrix, shape = layer.matrices(genes)[0], weights[f"{layer.name}.weight"].shape
+            weights[f"{layer.name}.weight"] = to_numpy(matrix[:, :-1].reshape(shape))
+            weights[f"{layer.name}.bias"] = to_numpy(matrix[:, -1])
+        return weights
+
+
+def survey(individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Tensor] | None) -> Tree:
+    """Describes the space around an individual. `probes`, images and labels, steer its linear layers."""
+    mutation = config.mutation
+    modules = {name: m for name, m in individual.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    if probes is not None:
+        hooks = [m.register_forward_hook(lambda m, x, y: seen.update({m: (x[0], y)})) for m in modules.values()]
+        individual(probes[0])
+        for hook in hooks:
+            hook.remove()
+
+    layers = {}
+    for position, (name, module) in enumerate(modules.items()):
+        part = name.split(".")[0]
+        if part == "extractor" and config.freeze_extractor:
+            continue
+        factors = {"head": mutation.head, "adapter": mutation.adapter}
+        basis, scale = None, factors.get(part, 1.0 if position else mutation.first_layer)
+        if probes is not None and module in seen:
+            inputs, outputs = seen[module]
+            scale *= float(outputs.std(0, correction=0).square().mean().sqrt())
+            if isinstance(module, nn.Linear):
+                basis = discriminants(inputs, probes[1])
+            else:
+                scale /= max(1e-6, float(inputs.square().mean().sqrt())) * math.sqrt(module.weight[0].numel())
+        layers[name] = {"basis": basis, "scale": scale}
+    return to_numpy({"weights": individual.state_dict(), "layers": layers})
+
+
+def discriminants(inputs: Tensor, labels: Tensor) -> Tensor:
+    """A basis [classes + 1, D + 1] for inputs [N, D]: a ridge regression onto each class, and the bias.
+
+    It is scaled so that an input's coordinates have a mean squared length near 1.
+    """
+    mean = inputs.mean(0)
+    x, y = inputs - mean, F.one_hot(labels).float()
+    damping = SHRINKAGE * x.square().sum(0).mean() + 1e-6
+    if x.shape[1] <= len(x):
+        directions = torch.linalg.solve(x.T @ x + damping * torch.eye(x.shape[1], device=x.device), x.T @ y)
+    else:  # the same, through the smaller matrix
+        directions = x.T @ torch.linalg.solve(x @ x.T + damping * torch.eye(len(x), device=x.device), y)
+    directions = directions.T / (x @ directions).square().sum(1).mean().sqrt().clamp(min=1e-6)
+    basis = F.pad(torch.cat([directions, -directions @ mean[:, None]], 1), (0, 0, 0, 1))
+    basis[-1, -1] = len(basis) ** -0.5
+    return basis

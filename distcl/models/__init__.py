@@ -1,0 +1,1 @@
+"""Networks and classifiers, written for one device."""

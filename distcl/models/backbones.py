@@ -1,0 +1,122 @@
+"""Feature extractors: images [N, C, H, W] from 0 to 1 in, features [N, latent] out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from distcl.data.split import Inputs
+from distcl.settings import NetworkConfig
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that a worker needs to build an extractor."""
+
+    inputs: Inputs
+    backbone: str
+    widths: tuple[int, ...]
+    latent: int
+
+    @staticmethod
+    def of(config: NetworkConfig, inputs: Inputs) -> "Architecture":
+        widths = tuple(config.widths) or BACKBONES[config.backbone][1]
+        return Architecture(inputs, config.backbone, widths, config.latent)
+
+    def build(self, final_relu: bool = False) -> nn.Sequential:
+        """A sequence of stages, the first of which standardises. No activation follows the last layer."""
+        stages = BACKBONES[self.backbone][0](self)
+        if final_relu:
+            stages.insert(len(stages) - isinstance(stages[-1], GlobalMean), nn.ReLU())
+        return nn.Sequential(Standardise(self.inputs), *stages)
+
+
+class Standardise(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(inputs.mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(inputs.std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+class GlobalMean(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.mean((2, 3))
+
+
+class Block(nn.Module):
+    """ResNet's basic block."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_conv_bn(inputs, outputs, 3, stride), nn.ReLU(True), *_conv_bn(outputs, outputs, 3))
+        same = stride == 1 and inputs == outputs
+        self.shortcut = nn.Sequential(*([] if same else _conv_bn(inputs, outputs, 1, stride)))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.body(maps).add_(self.shortcut(maps)).relu_()
+
+
+def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return [conv, nn.BatchNorm2d(outputs)]
+
+
+def _mlp(spec: Architecture) -> list[nn.Module]:
+    sizes = [math.prod(spec.inputs.shape), *spec.widths]
+    hidden = [nn.Sequential(nn.Flatten(), nn.Linear(a, b), nn.ReLU()) for a, b in pairwise(sizes)]
+    return [*hidden, nn.Linear(sizes[-1], spec.latent)]
+
+
+def _convolutions(spec: Architecture, stage: Callable[[int, int], list[nn.Module]]) -> list[nn.Module]:
+    """Stages that each halve the image, then one linear layer."""
+    channels, height, width = spec.inputs.shape
+    stages = [nn.Sequential(*stage(a, b)) for a, b in pairwise([channels, *spec.widths])]
+    height, width = (math.ceil(side / 2 ** len(stages)) for side in (height, width))
+    return [*stages, nn.Sequential(nn.Flatten(), nn.Linear(spec.widths[-1] * height * width, spec.latent))]
+
+
+def _convnet(spec: Architecture) -> list[nn.Module]:
+    return _convolutions(spec, lambda a, b: [nn.Conv2d(a, b, 3, 2, 1), nn.GELU()])
+
+
+def _lenet(spec: Architecture) -> list[nn.Module]:
+    return _convolutions(spec, lambda a, b: [nn.Conv2d(a, b, 5, 1, 2), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()])
+
+
+def _resnet(blocks: int, large_stem_from: float = math.inf) -> Callable[[Architecture], list[nn.Module]]:
+    def stages(spec: Architecture) -> list[nn.Module]:
+        channels, height, _ = spec.inputs.shape
+        width = spec.widths[0]
+        if height >= large_stem_from:
+            stem = nn.Sequential(*_conv_bn(channels, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))
+        else:
+            stem = nn.Sequential(*_conv_bn(channels, width, 3), nn.ReLU(True))
+        layers: list[nn.Module] = [stem]
+        for group, outputs in enumerate(spec.widths):
+            for block in range(blocks):
+                layers.append(Block(width, outputs, 2 if group and not block else 1))
+                width = outputs
+        return [*layers, nn.Conv2d(width, spec.latent, 1), GlobalMean()]
+
+    return stages
+
+
+BACKBONES: dict[str, tuple[Callable[[Architecture], list[nn.Module]], tuple[int, ...]]] = {
+    "mlp": (_mlp, (256,)),
+    "convnet": (_convnet, (16, 32)),
+    "lenet": (_lenet, (32, 64)),
+    "resnet10": (_resnet(2, large_stem_from=64), (32, 64)),
+    "resnet18": (_resnet(2, large_stem_from=64), (64, 128, 256, 512)),
+    "resnet20": (_resnet(3), (16, 32, 64)),
+    "resnet32": (_resnet(5), (16, 32, 64)),
+}

@@ -1,0 +1,50 @@
+"""An extractor with a linear head that grows as classes arrive, and inference in batches."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distcl.arrays import Weights, to_torch
+from distcl.models.backbones import Architecture
+
+BATCH_VALUES = 2**18
+"""Pixel values in a batch at inference on a CPU: its activations then stay in the cache."""
+
+
+class Classifier(nn.Module):
+    def __init__(self, architecture: Architecture, classes: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.extractor = architecture.build(final_relu=True)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(architecture.latent, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.dropout(self.extractor(images)))
+
+    def inherit(self, weights: Weights | None) -> "Classifier":
+        """Takes an earlier classifier's weights; the rows of new classes keep their fresh values."""
+        if weights is not None:
+            state = to_torch(weights, self.head.weight.device)
+            for name, fresh in self.head.state_dict(prefix="head.").items():
+                state[name] = torch.cat([state[name], fresh[len(state[name]) :]])
+            self.load_state_dict(state)
+        return self
+
+
+def place(module: nn.Module, device: torch.device) -> nn.Module:
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def pixels(images: Tensor) -> Tensor:
+    """uint8 to values from 0 to 1, channels last."""
+    return images.contiguous(memory_format=torch.channels_last) / 255
+
+
+@torch.no_grad()
+def infer(network: Callable[[Tensor], Tensor], images: np.ndarray, device: torch.device) -> Tensor:
+    """The network's outputs for uint8 images [N, C, H, W], N ≥ 1."""
+    size = max(8, BATCH_VALUES * (16 if device.type == "cuda" else 1) // images[0].size)
+    batches = (torch.tensor(images[start : start + size], device=device) for start in range(0, len(images), size))
+    return torch.cat([network(pixels(batch)) for batch in batches])

@@ -1,0 +1,1 @@
+"""What a run tells its user: metrics, the terminal, the HTML page."""

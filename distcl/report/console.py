@@ -1,0 +1,115 @@
+"""Log lines and progress bars on stderr, the result table on stdout.
+
+A log record with a `progress` attribute, (done, total, seconds left), is a bar on a terminal and an
+occasional line anywhere else.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.table import Table
+
+from distcl.report import wording
+
+LINE_SECONDS = 15
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        if hasattr(record, "progress"):
+            done, total, left = record.progress
+            line += f": {done}/{total}" + (f", {wording.duration(left)} left" if left else "")
+        return line
+
+
+class _Occasionally(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.last = time.monotonic()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if hasattr(record, "progress") and time.monotonic() - self.last < LINE_SECONDS:
+            return False
+        self.last = time.monotonic()
+        return True
+
+
+class _Bars(logging.Handler):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self.progress = progress
+        self.bars: dict[str, TaskID] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if not hasattr(record, "progress"):
+            self.progress.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            return
+        done, total, left = record.progress
+        if text not in self.bars:
+            self.bars[text] = self.progress.add_task(text, total=total, left="")
+        self.progress.update(self.bars[text], completed=done, left=f"{wording.duration(left)} left" if left else "")
+        if done == total:
+            self.progress.remove_task(self.bars.pop(text))
+
+
+@contextmanager
+def _handling(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("distcl")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        handler.close()
+
+
+def _plain(handler: logging.Handler, date_format: str) -> logging.Handler:
+    handler.setFormatter(_Lines("%(asctime)s %(message)s", date_format))
+    handler.addFilter(_Occasionally())
+    return handler
+
+
+@contextmanager
+def logging_to(file: Path) -> Iterator[None]:
+    with _handling(_plain(logging.FileHandler(file, encoding="utf-8"), "%Y-%m-%d %H:%M:%S")):
+        yield
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        with _handling(_plain(logging.StreamHandler(), "%H:%M:%S")):
+            yield
+        return
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[left]}"),
+    )
+    bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
+    with bars, _handling(_Bars(bars)):
+        yield
+
+
+def print_summary(summary: dict[str, Any], folder: Path) -> None:
+    table = Table(summary["method"], box=box.SIMPLE_HEAD)
+    for heading in ("Test", "Validation"):
+        table.add_column(heading, justify="right")
+    for row in wording.figures(summary):
+        table.add_row(*row)
+    Console().print(table)
+    print(wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")

@@ -1,0 +1,39 @@
+"""One worker inside the driver's process, without Ray."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from distcl.runtime.worker import Request, Worker
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class InlineBackend:
+    def __init__(self, device: torch.device, cpus: int = 1) -> None:
+        self.workers = [0]
+        self.worker, self.cpus = Worker(device), cpus
+        self.requests: list[Request] = []
+
+    def share(self, value: Any) -> Any:
+        return value
+
+    def send(self, worker: int, request: Request) -> None:
+        self.requests.append(request)
+
+    def receive(self) -> list[tuple[int, Any]]:
+        with threads(self.cpus), torch.random.fork_rng(devices=[]):  # the caller's random stream is theirs
+            return [(0, self.worker.run(self.requests.pop()))]
+
+    def close(self) -> None:
+        self.worker.units.clear()

@@ -1,0 +1,34 @@
+"""Starts Ray on this machine so that it listens on loopback only and contacts nothing outside."""
+
+import logging
+import os
+from typing import Any
+from unittest import mock
+
+import torch
+
+QUIET = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` builds an environment for each worker
+}
+
+
+def start_local_ray(**options: Any) -> None:
+    """Starts a private head; `options` go to `ray.init`."""
+    with mock.patch.dict(os.environ, QUIET):
+        import ray
+        from ray._private import ray_constants, services
+
+        with (
+            # The variable is read on import, which the caller may have done already.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # The API server asks cloud metadata addresses who hosts it, even with statistics off.
+            mock.patch.object(services, "start_api_server", return_value=(None, None)),
+        ):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                **{"num_gpus": torch.cuda.device_count()} | options,  # Ray would count Apple's GPU
+            )

@@ -1,0 +1,41 @@
+"""What runs on a worker: it keeps units, and calls their methods."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+Invocation = tuple[str, tuple[Any, ...]]
+"""A method's name and its arguments."""
+
+
+class Request(NamedTuple):
+    unit: int
+    recipe: tuple[type, tuple[Any, ...]] | None
+    """The unit's class and arguments, if this worker has yet to build it."""
+    invocations: list[Invocation]
+    """The changes that this worker's copy has missed, then the call whose result is wanted."""
+    forget: list[int]
+
+
+class Worker:
+    def __init__(self, device: torch.device, fetch: Callable[[Any], Any] = lambda value: value) -> None:
+        self.device = device
+        self.fetch = fetch
+        self.units: dict[int, Any] = {}
+
+    def describe(self) -> str:
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        return f"{device} on {socket.gethostname()}, pid {os.getpid()}"
+
+    def run(self, request: Request) -> Any:
+        for unit in request.forget:
+            del self.units[unit]
+        if request.recipe:
+            kind, arguments = request.recipe
+            self.units[request.unit] = kind(self.device, *map(self.fetch, arguments))
+        for method, arguments in request.invocations:
+            result = getattr(self.units[request.unit], method)(*map(self.fetch, arguments))
+        return result

@@ -1,0 +1,1 @@
+"""The run folder and its checkpoints. Only the driver writes them."""

@@ -1,0 +1,101 @@
+"""The training loop of every method. It runs on a worker, in slices that any worker can continue."""
+
+import time
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distcl.arrays import Tree, arrays_in, load_weights, to_numpy, weights_of
+from distcl.errors import DivergedError
+from distcl.randomness import Key, reseed
+
+SYNC_STEPS = 50
+"""Steps between looks at the losses on a GPU, where a look stalls the device."""
+
+
+class Loop(ABC):
+    """A subclass builds its model and optimisers, and says what one step does.
+
+    Torch's random streams are keyed before construction and before each step, so a subclass just draws.
+    """
+
+    model: nn.Module
+    optimizers: list[torch.optim.Optimizer]
+    steps: int
+
+    def __init__(self, device: torch.device, key: Key) -> None:
+        self.device, self.key = device, key
+        self.done = 0
+        reseed(device, *key)
+
+    @abstractmethod
+    def step(self, index: int) -> Tensor:
+        """Takes step `index`, and returns its loss."""
+
+    def result(self) -> Tree:
+        return weights_of(self.model)
+
+    def advance(self, progress: Tree | None, seconds: float) -> Tree:
+        """Goes on from `progress` for about `seconds`, and returns the next progress, or the `result`."""
+        if progress is not None and len(progress["losses"]) != self.done:
+            self._restore(progress)
+        losses = [np.empty(0, np.float32) if progress is None else progress["losses"]]
+        deadline = time.monotonic() + seconds
+        while self.done < self.steps:
+            losses.append(self._run(SYNC_STEPS if self.device.type == "cuda" else 1))
+            if time.monotonic() >= deadline:
+                break
+
+        if self.done == self.steps:
+            state = {"result": self.result()}
+        else:
+            moments = [[o.state.get(p, {}) for p in _parameters(o)] for o in self.optimizers]
+            state = {"model": weights_of(self.model), "optimizers": to_numpy(moments)}
+        if not all(np.isfinite(array).all() for array in arrays_in(state)):
+            raise self._diverged("a weight is no longer finite", self.done - 1)
+        return state | {"losses": np.concatenate(losses), "steps": self.steps}
+
+    def _run(self, count: int) -> np.ndarray:
+        pending = []
+        for index in range(self.done, min(self.done + count, self.steps)):
+            reseed(self.device, *self.key, index)
+            pending.append(self.step(index).detach().float())
+        losses = torch.stack(pending).cpu().numpy()
+        if not (finite := np.isfinite(losses)).all():
+            raise self._diverged(f"the loss became {losses[finite.argmin()]}", self.done + int(finite.argmin()))
+        self.done += len(losses)
+        return losses
+
+    def _restore(self, progress: Tree) -> None:
+        load_weights(self.model, progress["model"])
+        for optimizer, moments in zip(self.optimizers, progress["optimizers"]):
+            for parameter, saved in zip(_parameters(optimizer), moments):
+                optimizer.state[parameter] = {name: _like(parameter, value) for name, value in saved.items()}
+        self.done = len(progress["losses"])
+
+    def _diverged(self, what: str, step: int) -> DivergedError:
+        _, task, name = self.key
+        return DivergedError(f"{what} in task {task}, {name}, step {step}; try a lower learning rate")
+
+
+def descend(loss: Tensor, optimizer: torch.optim.Optimizer, lr: float, clip: float = 0.0) -> None:
+    optimizer.zero_grad()
+    parameters = _parameters(optimizer)
+    loss.backward(inputs=parameters)
+    if clip:
+        nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _like(parameter: Tensor, value: np.ndarray) -> Tensor:
+    """Fused optimisers need a moment to be laid out as its parameter is."""
+    tensor = torch.tensor(value, device=parameter.device)
+    return torch.empty_like(parameter).copy_(tensor) if tensor.shape == parameter.shape else tensor

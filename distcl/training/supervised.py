@@ -1,0 +1,92 @@
+"""Epochs of gradient descent over labelled images."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from distcl.arrays import Weights
+from distcl.data.augment import augment
+from distcl.data.split import Split
+from distcl.models.backbones import Architecture
+from distcl.models.classifier import Classifier, pixels, place
+from distcl.randomness import Key, numpy_rng
+from distcl.settings import TrainConfig
+from distcl.training.loop import Loop, descend
+
+WARM_UP = 0.1
+
+
+def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+    if config.schedule == "steps":
+        epoch = step * config.epochs // steps
+        return config.lr * config.decay ** sum(epoch >= milestone for milestone in config.milestones)
+    return config.lr * warm_cosine(step, steps)
+
+
+def warm_cosine(step: int, steps: int) -> float:
+    """A factor that rises to 1 over the first tenth of the steps, then falls to 0."""
+    warm = math.ceil(WARM_UP * steps)
+    if step < warm:
+        return (step + 1) / warm
+    return (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
+
+
+class Supervised(Loop):
+    """A subclass calls `start` with its model, and may replace `loss` and `batches`."""
+
+    def start(self, model: nn.Module, data: Split, config: TrainConfig) -> None:
+        self.model, self.config = place(model, self.device), config
+        self.images = torch.tensor(data.images, device=self.device)
+        self.labels = torch.tensor(data.labels, device=self.device)
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if config.optimizer == "adam":
+            self.optimizers = [torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)]
+        else:
+            self.optimizers = [torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)]
+        self._epoch, self._batches = 0, self.batches(0)
+        self.steps = config.epochs * len(self._batches)
+        cuda = self.device.type == "cuda"
+        self._half = cuda and config.mixed_precision and torch.cuda.is_bf16_supported(including_emulation=False)
+        if cuda and config.compile:
+            model.compile()
+
+    def batches(self, epoch: int) -> list[Tensor]:
+        """The rows of each batch. Nearly equal sizes spare batch norm a last batch of one image."""
+        order = torch.tensor(numpy_rng(*self.key, "epoch", epoch).permutation(len(self.labels)), device=self.device)
+        return list(order.tensor_split(math.ceil(len(order) / self.config.batch_size)))
+
+    def loss(self, images: Tensor, rows: Tensor) -> Tensor:
+        """`images`: those of `rows`, augmented."""
+        return F.cross_entropy(self.model(images), self.labels[rows])
+
+    def step(self, index: int) -> Tensor:
+        epoch, position = divmod(index, len(self._batches))
+        if epoch != self._epoch:
+            self._epoch, self._batches = epoch, self.batches(epoch)
+        rows = self._batches[position]
+        rows = rows.repeat(2) if len(rows) == 1 else rows  # batch norm refuses a single value
+        images = augment(pixels(self.images[rows]), self.config.augment)
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._half):
+            loss = self.loss(images.contiguous(memory_format=torch.channels_last), rows)
+        descend(loss, self.optimizers[0], learning_rate(self.config, index, self.steps), self.config.clip)
+        return loss
+
+
+class ClassifierTraining(Supervised):
+    """Trains a classifier for `classes`, starting from an earlier one's weights if there are any."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        key: Key,
+        data: Split,
+        config: TrainConfig,
+        architecture: Architecture,
+        classes: int,
+        weights: Weights | None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(device, key)
+        self.start(Classifier(architecture, classes, dropout).inherit(weights), data, config)
