@@ -49,6 +49,8 @@ class Driver:
         self.results: list[Tree] = []
         """Each finished task's tallies and metrics."""
         self.restore()
+        if loan := config.method.loan():
+            self.borrow(*loan)
 
     def run(self) -> dict[str, Any]:
         tasks, first = self.scenario.tasks, len(self.results)
@@ -150,6 +152,16 @@ class Driver:
                 parts[f"metrics/{work.task}"] = work.rows()
         self.checkpoints.save(parts)
         self.saved_at = time.monotonic()
+
+    def borrow(self, path_key: str, common_key: str) -> None:
+        path = getattr(self.config.method, path_key)
+        lender = RunFolder(path)
+        if getattr(lender.config().method, common_key, None) != getattr(self.config.method, common_key):
+            raise InputError(f"method.{path_key}: {path} has other method.{common_key} settings")
+        parts = Checkpoints(lender).load() if lender.has("summary.json") else None
+        if parts is None or parts["run"]["data"] != self.scenario.fingerprint:
+            raise InputError(f"method.{path_key}: {path} is not a finished run on the same data, tasks and seed")
+        self.method.borrowed = section(parts, "model")
 
     def restore(self) -> None:
         if (parts := self.checkpoints.load()) is None:

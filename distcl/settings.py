@@ -132,6 +132,10 @@ class MethodConfig(Section):
         """How many workers the method can keep busy."""
         return 1
 
+    def loan(self) -> tuple[str, str] | None:
+        """To build on another run: the key that holds its path, and the key on which both runs must agree."""
+        return None
+
 
 class NetworkConfig(MethodConfig):
     """A method built on one of the backbones."""

@@ -42,7 +42,7 @@ class Scenario:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the training data, so that a run cannot resume on other data."""
-        digest = hashlib.sha256(repr(self.classes).encode())
+        digest = hashlib.sha256(repr([self.classes, [task.classes for task in self.tasks]]).encode())
         for task in self.tasks:
             if task.index == 0 or task.classes.start:  # distorted copies follow from the first task
                 digest.update(task.train.images.data)

@@ -2,7 +2,6 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -34,6 +33,8 @@ class Method(ABC, Generic[ConfigT]):
         self.state: dict[str, Tree] = {}
         self.tasks: list[range] = []
         """The classes of each task learned so far."""
+        self.borrowed: dict[str, Tree] = {}
+        """The state of the run that the config's `loan` names."""
         self._hosted: dict[str, tuple[Tree, Unit]] = {}
 
     def prepare(self, task: Task, work: Workspace) -> None:
@@ -65,10 +66,10 @@ class Method(ABC, Generic[ConfigT]):
     def stored_bytes(self) -> int:
         return count_bytes([tree for name, tree in self.state.items() if not name.startswith("network")])
 
-    def hosted(self, entry: str, host: Callable[[Tree], Unit]) -> Unit:
-        """The unit for an entry of the state. It stays on the workers until the entry is replaced."""
+    def hosted(self, entry: str, kind: type, *arguments: Any, name: str | None = None) -> Unit:
+        """The unit `kind(device, *arguments, state[entry])`. It stays on the workers until the entry is replaced."""
         if entry not in self._hosted or self._hosted[entry][0] is not self.state[entry]:
-            self._hosted[entry] = self.state[entry], host(self.state[entry])
+            self._hosted[entry] = self.state[entry], self.pool.host(kind, *arguments, self.state[entry], name=name)
         return self._hosted[entry][1]
 
 

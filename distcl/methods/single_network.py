@@ -42,5 +42,4 @@ class SingleNetwork(Method[ConfigT]):
         return self.apply("logits", images)
 
     def apply(self, output: str, images: Split) -> np.ndarray:
-        unit = self.hosted("network", lambda weights: self.pool.host(TrainedClassifier, self.architecture, weights))
-        return in_shards(unit, output, images)
+        return in_shards(self.hosted("network", TrainedClassifier, self.architecture), output, images)

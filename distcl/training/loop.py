@@ -57,6 +57,11 @@ class Loop(ABC):
             raise self._diverged("a weight is no longer finite", self.done - 1)
         return state | {"losses": np.concatenate(losses), "steps": self.steps}
 
+    def finish(self) -> None:
+        """Takes all remaining steps, for work that is too short to be worth a checkpoint."""
+        while self.done < self.steps:
+            self._run(SYNC_STEPS)
+
     def _run(self, count: int) -> np.ndarray:
         pending = []
         for index in range(self.done, min(self.done + count, self.steps)):

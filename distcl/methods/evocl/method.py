@@ -73,5 +73,4 @@ class EvoCL(Method[EvoCLConfig]):
         return evolve(self.pool.host(Population, work.key, *arguments), self.config, start, generations, work)
 
     def scores(self, images: Split, task: int | None) -> np.ndarray:
-        unit = self.hosted("network", lambda weights: self.pool.host(Trained, self.architecture, weights))
-        return in_shards(unit, "logits", images)
+        return in_shards(self.hosted("network", Trained, self.architecture), "logits", images)

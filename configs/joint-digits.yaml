@@ -1,0 +1,3 @@
+# The upper bound on the bundled digits, offline
+data: {source: digits}
+method: {name: joint}

@@ -1,0 +1,1 @@
+"""CLEAS: continual learning with a neuron-level architecture search (Gao et al., arXiv 2006.04027)."""

@@ -1,0 +1,128 @@
+"""The worker's half of CLEAS: trains candidates and the winner, and runs a finished task's network."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from distcl.arrays import Tree, to_torch
+from distcl.data.split import Inputs, Split
+from distcl.methods.cleas.batched import Networks
+from distcl.methods.cleas.config import CleasConfig
+from distcl.methods.cleas.network import Candidate, Shared
+from distcl.models.backbones import Standardise
+from distcl.models.classifier import infer
+from distcl.randomness import Key, numpy_rng
+from distcl.training.loop import Loop, descend
+from distcl.training.supervised import warm_cosine
+
+Numbered = tuple[int, Candidate]
+"""A candidate, and its number in the task, which keys its starting weights."""
+
+EVALUATION_BATCH = 500
+
+
+class Rollouts:
+    """A task's images, and what all of its candidates have in common."""
+
+    def __init__(self, device: torch.device, key: Key, shared: Shared, inputs: Inputs, data: Split) -> None:
+        self.device, self.key, self.shared, self.config = device, key, shared, shared.config
+        self.standardise = Standardise(inputs).to(device)
+        self.images = torch.tensor(data.images, device=device)
+        self.labels = torch.tensor(data.labels - data.labels.min(), device=device)
+        self.classes = int(np.ptp(data.labels)) + 1
+        self.everything = numpy_rng(*key, "holdout").permutation(len(data))
+        held = math.ceil(self.config.holdout * len(data))
+        self.held_out, self.training = self.everything[:held], self.everything[min(held, len(data) - 1) :]
+        self.frozen = None
+        if not self.config.kernels and shared.widths[0]:
+            weight, bias = to_torch(list(shared.layers[0]), device)
+
+            def first_layer(images: Tensor) -> Tensor:
+                return F.linear(self.standardise(images).flatten(1), weight.flatten(1), bias).relu_()
+
+            self.frozen = F.pad(infer(first_layer, data.images, device), (0, 1))  # a zero for padded neurons
+
+    @torch.no_grad()
+    def accuracies(self, group: list[Numbered]) -> list[float]:
+        """Trains candidates as one model, and tries them on the held-out images."""
+        with torch.enable_grad():
+            training = Training(self.device, (*self.key, f"candidate {group[0][0]}"), self, group, self.config.steps)
+            training.finish()
+        right = torch.zeros(len(group), device=self.device)
+        for rows in torch.tensor(self.held_out, device=self.device).split(EVALUATION_BATCH):
+            right += (training.logits(rows).argmax(1) == self.labels[rows]).sum(1)
+        return [count / len(self.held_out) for count in right.tolist()]
+
+
+class Training(Loop):
+    """All candidates of a task see the same batches, whichever group they are in."""
+
+    def __init__(self, device: torch.device, key: Key, task: Rollouts, group: list[Numbered], steps: int) -> None:
+        super().__init__(device, key)
+        self.task, self.config, self.steps, self.rows = task, task.config, steps, task.training
+        starts = [task.shared.network(c, task.classes, numpy_rng(*task.key, "start", number)) for number, c in group]
+        self.model = self.networks = Networks(starts, task.shared.kernels).to(device)
+        reused = [torch.tensor(candidate[0].reused) for _, candidate in group]
+        self.reused = pad_sequence(reused, batch_first=True, padding_value=task.shared.widths[0]).to(device)
+        parameters = [parameter for parameter in self.model.parameters() if parameter.numel()]
+        self.optimizers = [torch.optim.AdamW(parameters, weight_decay=self.config.weight_decay, fused=True)]
+        self._epoch, self._order = -1, torch.empty(0)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        known = None
+        if self.task.frozen is not None:
+            outputs = self.task.frozen.index_select(0, rows).T.contiguous()
+            known = outputs.index_select(0, self.reused.flatten()).view(*self.reused.shape, len(rows))
+        images = self.task.standardise(self.task.images.index_select(0, rows) / 255)
+        return self.model(_batch_last(images, self.config), known)
+
+    def step(self, index: int) -> Tensor:
+        size = min(self.config.batch_size, len(self.rows))
+        epoch, position = divmod(index, len(self.rows) // size)
+        if epoch != self._epoch:
+            order = numpy_rng(*self.task.key, "epoch", epoch).permutation(self.rows)
+            self._epoch, self._order = epoch, torch.tensor(order, device=self.device)
+        rows = self._order[position * size : (position + 1) * size]
+        logits = self.logits(rows)
+        loss = F.cross_entropy(logits, self.task.labels[rows].expand(len(logits), -1), reduction="sum") / size
+        factor = warm_cosine(index, self.steps) if self.config.schedule == "cosine" else 1
+        descend(loss, self.optimizers[0], self.config.lr * factor)
+        return loss
+
+
+class Winner(Training):
+    """Trains one candidate again from its start, so that no rollout has to keep or send its weights."""
+
+    def __init__(
+        self, device: torch.device, key: Key, shared: Shared, inputs: Inputs, data: Split, winner: Numbered, steps: int
+    ) -> None:
+        task = Rollouts(device, key[:-1], shared, inputs, data)
+        super().__init__(device, key, task, [winner], steps or shared.config.steps)
+        self.rows = task.everything if steps else task.training
+
+    def result(self) -> Tree:
+        return self.task.shared.learned(self.networks.unpack(0))
+
+
+class Trained:
+    def __init__(self, device: torch.device, config: CleasConfig, inputs: Inputs, earlier: Tree, own: Tree) -> None:
+        shared = Shared(config, inputs.shape)
+        for learned in earlier:
+            shared.commit(learned)
+        network = shared.commit(own)
+        self.device, self.config, self.standardise = device, config, Standardise(inputs).to(device)
+        self.model = Networks([network], [choice.kernel for choice in network.candidate]).to(device)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(_batch_last(self.standardise(images), self.config))[0].T
+
+    def logits(self, split: Split) -> np.ndarray:
+        return infer(self.forward, split.images, self.device).cpu().numpy()
+
+
+def _batch_last(images: Tensor, config: CleasConfig) -> Tensor:
+    return images.transpose(0, 1) if config.kernels else images.flatten(1).T

@@ -1,0 +1,43 @@
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from distcl.settings import Backbone, NetworkConfig, Share, TrainConfig
+
+
+class SeedConfig(NetworkConfig):
+    """An ensemble of experts; each task trains the one that tells its classes apart best."""
+
+    implementation = "distcl.methods.seed.method:Seed"
+
+    backbone: Backbone = "resnet20"
+    """The feature extractor."""
+    experts: PositiveInt = 5
+    """K: the first K tasks each train a new expert."""
+    train: TrainConfig = TrainConfig(epochs=10, lr=3e-3, weight_decay=0.05, augment=["crop"])
+    """A new expert."""
+    finetune: TrainConfig = TrainConfig(epochs=5, optimizer="sgd", lr=0.05, clip=1.0, augment=["crop"])
+    """The chosen expert, in later tasks."""
+    start: Literal["copy", "random"] = "copy"
+    """A new expert starts as a copy of the first, or afresh."""
+    shared: NonNegativeInt = 0
+    """Stages (a ResNet's stem, then its blocks) that all experts take from the first, frozen and stored once."""
+    choice: Literal["divergence", "random", "round_robin"] = "divergence"
+    """Which expert to fine-tune; `divergence` takes the largest mean KL between the new classes."""
+    alpha: Share = 0.99
+    """Weight of feature distillation in fine-tuning; cross-entropy has the rest."""
+    covariance: Literal["full", "diagonal", "none"] = "full"
+    """`none` keeps the means only."""
+    shrinkage: Share = 0.1
+    """Draws each covariance towards a sphere."""
+    mirror: bool = True
+    """Fit Gaussians to the mirrored images too. Turn it off for digits and text."""
+    carry: bool = True
+    """Move a fine-tuned expert's old Gaussians by the affine map that fits its features' change."""
+    temperature: PositiveFloat = 3.0
+    """τ: divides the log-likelihoods in the vote."""
+    final_relu: bool = False
+    """Put a ReLU after the bottleneck."""
+
+    def units(self, classes: int) -> int:
+        return self.experts
