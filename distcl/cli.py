@@ -1,5 +1,6 @@
 """The command line: a thin layer over `distcl.api`."""
 
+import json
 import signal
 import sys
 import typing
@@ -12,9 +13,10 @@ from distcl import api
 from distcl.config import presets
 from distcl.errors import DistclError, InputError
 from distcl.methods import METHODS
-from distcl.report.console import print_summary
-from distcl.report.predictions import check_output, write_predictions
-from distcl.settings import DATA_SETS, Backbone
+from distcl.reporting.console import print_comparison, print_summary, print_table
+from distcl.reporting.outputs import check_output, render_predictions, write_output
+from distcl.reporting.wording import percent
+from distcl.settings import DATA_SETS, BuiltInBackbone
 
 app = typer.Typer(
     help="Continual learning on Ray: teach a classifier new classes without the old data.",
@@ -24,42 +26,103 @@ app = typer.Typer(
 )
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run's folder.")]
+Data = Annotated[str, typer.Argument(metavar="DATA", help="Class folders, Parquet, IDX or .npz.")]
 Changes = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
-Address = Annotated[str | None, typer.Option(help="A Ray cluster to join. Default: a private one, on this machine.")]
+Out = Annotated[str, typer.Option(metavar="DIR", help="A new folder: a path, s3://... or gs://...")]
+Address = Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")]
+Task = Annotated[int | None, typer.Option(help="The images' task, counted from 0.")]
 
 
 @app.command()
 def run(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset's name.")],
     changes: Changes = None,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="A new folder. Default: runs/NAME.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A new folder, s3://... or gs://... Default: runs/NAME.")
+    ] = None,
     address: Address = None,
 ) -> None:
     """Learn a sequence of tasks."""
-    result = api.run(config, changes or (), out=out, address=address)
-    print_summary(result.summary, result.path)
+    _show(api.run(config, changes or (), out=out, address=address))
 
 
 @app.command()
 def resume(folder: Folder, changes: Changes = None, address: Address = None) -> None:
-    """Finish an interrupted run. Only cluster.* keys can change."""
-    result = api.resume(folder, changes or (), address=address)
-    print_summary(result.summary, result.path)
+    """Finish an interrupted run or sweep. Only cluster.* keys can change."""
+    _show(api.resume(folder, changes or (), address=address))
+
+
+@app.command()
+def update(folder: Folder, data: Data, out: Out, changes: Changes = None, address: Address = None) -> None:
+    """Learn DATA as one more task, without the old data."""
+    _show(api.update(folder, data, changes or (), out=out, address=address))
 
 
 @app.command()
 def predict(
     folder: Folder,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Images, or folders of them.")],
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Images, or folders of them.")],
     output: Annotated[Path | None, typer.Option(help="A .csv or .parquet file. Default: CSV on stdout.")] = None,
-    task: Annotated[int | None, typer.Option(help="The images' task, counted from 0.")] = None,
+    task: Task = None,
+    address: Address = None,
 ) -> None:
     """Label images with a run's model."""
-    check_output(output)
+    if output:
+        check_output(output, [".csv", ".parquet"])
+    changes = [each for each in inputs if each.startswith("cluster.") and "=" in each]
+    files = [each for each in inputs if each not in changes] if changes else inputs
     unreadable: list[str] = []
-    write_predictions(api.load(folder).predict(inputs, task, unreadable), output)
+    rows = api.predict(folder, files, task=task, address=address, overrides=changes, unreadable=unreadable)
+    if output:
+        write_output(output, render_predictions(rows, output.suffix))
+    else:
+        sys.stdout.buffer.write(render_predictions(rows, ".csv"))
     if unreadable:
         raise InputError("\n".join(unreadable))
+
+
+@app.command()
+def evaluate(
+    folder: Folder,
+    data: Data,
+    changes: Changes = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with fractions from 0 to 1.")] = False,
+    task: Task = None,
+    address: Address = None,
+) -> None:
+    """Measure accuracy on labelled images, overall and for each class."""
+    found = api.evaluate(folder, data, changes or (), task=task, address=address)
+    if as_json:
+        print(json.dumps(found, indent=2, ensure_ascii=False))
+        return
+    rows = [*found["per_class"].items(), ("All images", found)]
+    print_table(["Class", "Accuracy", "Images"], [[n, percent(r["accuracy"]), str(r["images"])] for n, r in rows])
+
+
+@app.command()
+def sweep(
+    arguments: Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=A,B]...", help="Configs, then values.")],
+    out: Out,
+    address: Address = None,
+) -> None:
+    """Run every combination of configs and values, side by side."""
+    grid = [each for each in arguments if "=" in each and not Path(each).is_file()]
+    _show(api.sweep([each for each in arguments if each not in grid], grid, out=out, address=address))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs and sweeps.")],
+    output: Annotated[Path | None, typer.Option(help="A .html, .md, .csv, .tex or .parquet file.")] = None,
+) -> None:
+    """Compare runs, with seeds grouped."""
+    print_comparison(api.report(folders, output))
+
+
+@app.command()
+def export(folder: Folder, output: Annotated[Path, typer.Option(help="A .onnx file.")], task: Task = None) -> None:
+    """Write the model as one ONNX file, with its preprocessing and class names."""
+    api.export(folder, output, task=task)
 
 
 @app.command("list")
@@ -69,10 +132,21 @@ def list_names() -> None:
         "Presets": {name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in presets().items()},
         "Methods": {name: config.__doc__ or "" for name, config in METHODS.items()},
         "Data sets": dict.fromkeys(DATA_SETS, ""),
-        "Backbones": dict.fromkeys(typing.get_args(Backbone), ""),
+        "Backbones": dict.fromkeys(typing.get_args(BuiltInBackbone), "")
+        | {"method.pretrained=NAME": "Any timm model, frozen."},
     }
     for title, entries in sections.items():
         print(title, *(f"  {name:31} {text}".rstrip() for name, text in entries.items()), "", sep="\n")
+
+
+def _show(result: api.Run | api.Sweep) -> None:
+    if isinstance(result, api.Run):
+        print_summary(result.summary, result.path)
+        return
+    print_comparison(result.comparison)
+    print(f"Saved in {result.path}")
+    if result.failures:
+        raise DistclError("\n".join(f"{name} failed: {reason}" for name, reason in result.failures.items()))
 
 
 def _interrupt(number: int, frame: object) -> None:

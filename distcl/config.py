@@ -2,6 +2,7 @@
 
 import copy
 import os
+import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from pydantic import (
 
 from distcl.errors import InputError, suggest
 from distcl.methods import METHODS
+from distcl.plugins import import_own
 from distcl.settings import (
     DATA_SETS,
     ClusterConfig,
@@ -36,6 +38,8 @@ Overrides = Iterable[str] | Mapping[str, Any]
 class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Root of all randomness."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, into a local run folder. Needs the `tensorboard` extra."""
     data: DataConfig = DataConfig()
     scenario: ScenarioConfig = ScenarioConfig()
     method: SerializeAsAny[MethodConfig]
@@ -53,6 +57,14 @@ def presets() -> dict[str, Path]:
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
     """Reads a preset's name, a YAML file or a mapping, applies the overrides and checks the result."""
     tree = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(os.fspath(source))
+    return _override(tree, overrides)
+
+
+def config_from_yaml(text: bytes, origin: str, overrides: Overrides = ()) -> Config:
+    return _override(_tree(text, origin), overrides)
+
+
+def _override(tree: dict[str, Any], overrides: Overrides) -> Config:
     changes = parse_overrides(overrides)
     method = tree.get("method")
     if isinstance(method, dict) and changes.get("method.name", method.get("name")) != method.get("name"):
@@ -72,6 +84,17 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
             raise InputError(f"'{override}' is not KEY=VALUE")
         changes[key] = _parse_yaml(text, key) if text.startswith(("[", "{", "'", '"')) else text
     return changes
+
+
+def split_choices(arguments: Iterable[str]) -> dict[str, list[Any]]:
+    """`KEY=A,B` as lists of values. Commas inside brackets or quotes belong to a value."""
+    choices = {}
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        if key in choices:
+            raise InputError(f"{key} is given twice")
+        choices[key] = _parse_yaml(f"[{text}]", key)
+    return choices
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -102,7 +125,11 @@ def _read(name: str) -> dict[str, Any]:
         raise InputError(f"'{name}' is neither a config file nor a preset; {suggest(name, presets())}")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{name} is larger than 1 MiB, the limit for a config")
-    tree = _parse_yaml(path.read_bytes(), name)
+    return _tree(path.read_bytes(), name)
+
+
+def _tree(text: bytes, name: str) -> dict[str, Any]:
+    tree = _parse_yaml(text, name)
     if not isinstance(tree, dict):
         raise InputError(f"{name} holds no config: expected keys such as 'method:'")
     return tree
@@ -124,9 +151,9 @@ def _resolve(tree: dict[str, Any]) -> Config:
     if not isinstance(name, str):
         _validate(Config, tree | {"method": {"name": ""}})  # a misspelt heading is the likelier cause
         raise InputError(f"method.name is missing; {suggest('', METHODS)}")
-    if name not in METHODS:
-        raise InputError(f"method.name: unknown method '{name}'; {suggest(name, METHODS)}")
-    method = _validate(METHODS[name], section, "method")
+    method = _validate(_config_class(name), section, "method")
+    for own in method.own_code():
+        import_own(own)
     config: Config = _validate(Config, tree | {"method": method})
 
     if "kind" not in (tree.get("scenario") or {}):
@@ -135,10 +162,24 @@ def _resolve(tree: dict[str, Any]) -> Config:
     if config.scenario.kind not in method.scenarios:
         kinds = ", ".join(method.scenarios)
         raise InputError(f"scenario.kind: {name} cannot learn '{config.scenario.kind}'; choose from {kinds}")
+    if getattr(method, "pretrained", "") and config.scenario.kind in ("permuted", "rotated"):
+        raise InputError(f"scenario.kind: '{config.scenario.kind}' needs pixels, not pretrained features")
     if config.data.source not in DATA_SETS:
         source = str(Path(config.data.source).expanduser().absolute())  # so a run resumes from any folder
         config = config.model_copy(update={"data": config.data.model_copy(update={"source": source})})
     return config
+
+
+def _config_class(name: str) -> type[MethodConfig]:
+    if ":" not in name:
+        if name not in METHODS:
+            raise InputError(f"method.name: unknown method '{name}'; {suggest(name, METHODS)}")
+        return METHODS[name]
+    for base in getattr(import_own(name), "__orig_bases__", ()):
+        for config in typing.get_args(base):
+            if isinstance(config, type) and issubclass(config, MethodConfig):
+                return config
+    raise InputError(f"method.name: {name} must be a subclass of Method[ItsConfig]")
 
 
 def _validate(model: type[Section], tree: Any, *prefix: str) -> Any:

@@ -3,23 +3,27 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from distcl.arrays import Tree
 from distcl.config import Config
-from distcl.data.scenarios import Scenario, build_scenario
+from distcl.data.scenarios import Past, Plan, Scenario
 from distcl.data.split import Inputs, Split, Task
+from distcl.embedding import CACHE, embed
 from distcl.errors import InputError
-from distcl.methods.base import create_method
+from distcl.methods.base import TRUNK, create_method
 from distcl.methods.workspace import Workspace
-from distcl.report.files import write_results
-from distcl.report.metrics import Tally, accuracy, accuracy_figures, class_figures, tally
-from distcl.report.wording import percent
+from distcl.reporting.files import write_results, write_tensorboard
+from distcl.reporting.metrics import Tally, accuracy, accuracy_figures, class_figures, difference, tally
+from distcl.reporting.wording import percent
 from distcl.runtime.connect import open_pool
 from distcl.runtime.inline import threads
 from distcl.runtime.pool import Pool
+from distcl.settings import TrunkConfig
 from distcl.store.checkpoints import Checkpoints, section
 from distcl.store.folder import RunFolder
 
@@ -29,107 +33,181 @@ log = logging.getLogger(__name__)
 def execute(config: Config, folder: RunFolder, address: str | None, started: float) -> dict[str, Any]:
     """Takes the run in `folder` from its last checkpoint, if it has one, to its end."""
     with threads(1):  # more would compete with local workers, and results would depend on the machine
+        checkpoints = Checkpoints(folder)
+        parts = checkpoints.load() or {}
         log.info("reading %s", config.data.source)
-        scenario = build_scenario(config.data, config.scenario, config.seed)
-        with open_pool(config.cluster, config.method.units(len(scenario.classes)), address) as pool:
-            return Driver(config, scenario, folder, pool, started).run()
+        plan = Plan(config.data, config.scenario, config.seed, _past(parts))
+        if plan.revisited and not (plan.same_classes or config.method.revisits):
+            raise InputError(
+                f"{config.method.name} can only learn new classes, and already knows '{plan.revisited[0]}'"
+            )
+        units = config.method.units(len(plan.classes))
+
+        if not (isinstance(config.method, TrunkConfig) and config.method.pretrained):
+            scenario = plan.read(plan.decode)
+            with open_pool(config.cluster, units, address, config.method.own_code()) as pool:
+                return Driver(config, scenario, checkpoints, parts, pool, started).run()
+
+        from distcl.models.pretrained import Embedder, fetch
+
+        if f"model/{TRUNK}" not in parts:
+            parts[f"model/{TRUNK}"] = fetch(config.method, config.data.image_size)
+        units = max(units, sum(len(each[0].rows) for each in plan.parts.values()) // 64)
+        with open_pool(config.cluster, units, address, config.method.own_code()) as pool:
+            scenario = plan.read(partial(embed, pool.host(Embedder, parts[f"model/{TRUNK}"]), folder))
+            return Driver(config, scenario, checkpoints, parts, pool, started).run()
+
+
+def inherit(source: RunFolder, target: RunFolder) -> None:
+    """Gives an update its first checkpoint: all that the finished run `source` has learned."""
+    parts = Checkpoints(source).load() or {}
+    if "run" not in parts or len(section(parts, "results")) != source.config().scenario.tasks:
+        raise InputError(f"the last checkpoint of {source.location} is missing or damaged")
+    run = parts["run"]
+    past = {"tasks": len(run["tasks"]), "classes": len(run["classes"])}
+    Checkpoints(target).save(parts | {"run": run | {"past": past, "data": None, "seconds": 0, "timeline": []}})
+
+
+def _past(parts: dict[str, Tree]) -> Past | None:
+    if "run" not in parts or not (past := parts["run"]["past"]):
+        return None
+    return Past(parts["run"]["classes"][: past["classes"]], past["tasks"], Inputs.of(parts["run"]["inputs"]).shape)
 
 
 class Driver:
-    def __init__(self, config: Config, scenario: Scenario, folder: RunFolder, pool: Pool, started: float) -> None:
-        self.config, self.scenario, self.folder, self.started = config, scenario, folder, started
-        self.checkpoints, self.saved_at = Checkpoints(folder), time.monotonic()
-        self.method = create_method(config.method, Inputs.measure(scenario.tasks[0].train.images), pool)
-        slice_seconds = config.cluster.checkpoint_seconds / 3
-        self.workspaces = [
-            Workspace(config.seed, task.index, pool, slice_seconds, self.checkpoint_if_due) for task in scenario.tasks
-        ]
-        self.learned: dict[str, Tree] = {}
+    def __init__(
+        self,
+        config: Config,
+        scenario: Scenario,
+        checkpoints: Checkpoints,
+        parts: dict[str, Tree],
+        pool: Pool,
+        started: float,
+    ) -> None:
+        """`parts`: those of the last checkpoint."""
+        self.config, self.scenario, self.checkpoints, self.folder = config, scenario, checkpoints, checkpoints.folder
+        self.before = parts.get("run") or {"past": None, "data": None, "tasks": [], "seconds": 0, "timeline": []}
+        if self.before["data"] not in (None, scenario.fingerprint):
+            raise InputError(f"{config.data.source} is not the data that this run began with")
+        self.started, self.saved_at = started - self.before["seconds"], time.monotonic()
+        self.learned = section(parts, "model")
         """The method's state after the last finished task."""
-        self.results: list[Tree] = []
+        self.results: list[Tree] = list(section(parts, "results").values())
         """Each finished task's tallies and metrics."""
-        self.restore()
+
+        inputs = Inputs.of(self.before["inputs"]) if "run" in parts else Inputs.measure(scenario.tasks[0].train.images)
+        self.method = create_method(config.method, inputs, pool)
+        self.method.state, self.method.tasks = dict(self.learned), [range(*each) for each in self.before["tasks"]]
         if loan := config.method.loan():
             self.borrow(*loan)
+        self.waiting: list[tuple[Task, Workspace]] = []
+        for task in scenario.tasks[len(self.results) - scenario.tasks[0].index :]:
+            work = Workspace(
+                config.seed, task.index, pool, config.cluster.checkpoint_seconds / 3, self.checkpoint_if_due
+            )
+            work.saved = section(parts, f"work/{task.index}")
+            for unit, name, step, value in parts.get(f"metrics/{task.index}", []):
+                work.record(unit, name, value, step)
+            self.waiting.append((task, work))
+        if self.before["data"]:
+            log.info("resuming with %d of %d tasks done", len(self.results), config.scenario.tasks)
 
     def run(self) -> dict[str, Any]:
-        tasks, first = self.scenario.tasks, len(self.results)
-        begun = time.monotonic()
-        for task in tasks[first:]:
-            left = (
-                (time.monotonic() - begun) / (task.index - first) * (len(tasks) - task.index)
-                if task.index > first
-                else None
-            )
-            log.info("tasks", extra={"progress": (task.index, len(tasks), left)})
-            for later in tasks[task.index :]:
-                self.method.prepare(later, self.workspaces[later.index])
-            self.learn(task, self.workspaces[task.index])
+        begun, count = time.monotonic(), len(self.waiting)
+        for done in range(count):
+            left = (time.monotonic() - begun) / done * (count - done) if done else None
+            log.info("tasks", extra={"progress": (len(self.results), self.config.scenario.tasks, left)})
+            for later in self.waiting:
+                self.method.prepare(*later)
+            self.learn(*self.waiting[0])
+            del self.waiting[0]
+            self.checkpoint()
         return self.finish()
 
     def learn(self, task: Task, work: Workspace) -> None:
-        names = [self.scenario.classes[label] for label in task.classes]
+        names = [self.scenario.classes[label] for label in np.unique(task.train.labels)]
         log.info(
-            "task %d: %d images of %s",
-            task.index,
-            len(task.train),
-            ", ".join(names[:10]) + ", ..." * (len(names) > 10),
+            "task %d: %d images of %s", task.index, len(task.train), ", ".join(names[:10]) + ", ..." * (len(names) > 10)
         )
-        if self.method.sees_old_data:
+        if self.config.method.sees_old_data:
             so_far = Split.join([earlier.train for earlier in self.scenario.tasks[: task.index + 1]])
             self.method.learn(dataclasses.replace(task, train=so_far), work)
         else:
             self.method.learn(task, work)
         self.method.tasks.append(task.classes)
 
-        result = {
+        result: Tree = {
             "test": self.evaluate(self.scenario.test),
             "validation": self.evaluate(self.scenario.validation),
         }
         for split, tallies in result.items():
             if (value := accuracy(*tallies)) is not None:
                 work.record(split, "accuracy", value)
-        shown = (percent(accuracy(*tallies)) for tallies in result.values())
-        log.info("task %d: accuracy on all seen is %s (test), %s (validation)", task.index, *shown)
+        shown = (percent(accuracy(*(each for each in tallies if each is not None))) for tallies in result.values())
+        log.info("task %d: accuracy so far is %s (test), %s (validation)", task.index, *shown)
+        if self.config.scenario.kind == "instance" and not self.before["past"]:
+            result["base"] = accuracy(*self.evaluate([self.scenario.tasks[0].train]))
         self.learned = dict(self.method.state)
         self.results.append(result | {"metrics": work.rows()})
-        work.saved.clear()
-        work.jobs.clear()
-        self.checkpoint()
+        if self.config.tensorboard:
+            write_tensorboard(self.folder, task.index, work.rows())
 
-    def classify(self, split: Split, task: int | None) -> np.ndarray:
-        return self.method.predict(split, task).argmax(1) if len(split) else split.labels
-
-    def evaluate(self, splits: list[Split], task_ids: bool = False) -> list[Tally]:
+    def classify(self, splits: Sequence[Split], task_ids: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+        """True and predicted labels for each task that is at hand and has been learned."""
         task_ids = task_ids or self.config.scenario.task_ids
         return [
-            tally(split.labels, self.classify(split, index if task_ids else None), classes)
-            for index, (split, classes) in enumerate(zip(splits, self.method.tasks))
+            (
+                split.labels,
+                self.method.predict(split, task.index if task_ids else None).argmax(1) if len(split) else split.labels,
+            )
+            for task, split in zip(self.scenario.tasks, splits)
+            if task.index < len(self.method.tasks)
         ]
 
+    def evaluate(self, splits: Sequence[Split], task_ids: bool = False) -> list[Tally | None]:
+        """None stands for each task whose data is gone. An `instance` scenario has one set for all its tasks."""
+        gone = 0 if self.config.scenario.kind == "instance" else self.scenario.tasks[0].index
+        return [None] * gone + [tally(*labels) for labels in self.classify(splits, task_ids)]
+
     def finish(self) -> dict[str, Any]:
-        task_ids, classes = self.config.scenario.task_ids, self.scenario.classes
+        classes, history = self.scenario.classes, [result["test"] for result in self.results]
         confusion = np.zeros((len(classes), len(classes)), int)
-        for index, split in enumerate(self.scenario.test):
-            np.add.at(confusion, (split.labels, self.classify(split, index if task_ids else None)), 1)
-        history = [result["test"] for result in self.results]
-        pictures = self.method.pictures()
+        for labels in self.classify(self.scenario.test):
+            np.add.at(confusion, labels, 1)
         summary = {
             "method": self.config.method.name,
-            "task_ids": task_ids,
+            "task_ids": self.config.scenario.task_ids,
+            "inherited_tasks": self.scenario.tasks[0].index,
             **accuracy_figures(history),
             **class_figures(history),
-            "task_aware_accuracy": accuracy(*self.evaluate(self.scenario.test, task_ids=True)),
+            "task_aware_accuracy": None,
             "validation": accuracy_figures([result["validation"] for result in self.results]),
+        }
+        if self.config.scenario.kind == "instance":
+            for figures in (summary, summary["validation"]):
+                curve = figures["incremental_accuracy"]
+                figures["promotion"] = None if self.before["past"] else difference(curve[-1], curve[0])
+            summary["base_forgetting"] = difference(self.results[0].get("base"), self.results[-1].get("base"))
+        elif not self.before["past"]:
+            summary["task_aware_accuracy"] = accuracy(*self.evaluate(self.scenario.test, task_ids=True))
+        pictures = self.method.pictures()
+        summary |= {
             "classes": classes,
             "parameters": self.method.parameters,
             "stored_bytes": self.method.stored_bytes,
             "seconds": round(time.monotonic() - self.started, 1),
             "confusion_matrix": confusion.tolist(),
         }
-        metrics = ([index, *row] for index, result in enumerate(self.results) for row in result["metrics"])
-        write_results(self.folder, summary, metrics, pictures)
+        self.folder.delete(CACHE)
+        metrics = [[index, *row] for index, result in enumerate(self.results) for row in result["metrics"]]
+        write_results(self.folder, summary, metrics, self.timeline(), pictures)
         return summary
+
+    def timeline(self) -> list[list[Any]]:
+        spans = self.method.pool.spans
+        return self.before["timeline"] + [
+            [s.worker, s.work, s.start - self.started, s.stop - self.started] for s in spans
+        ]
 
     def checkpoint_if_due(self) -> None:
         if time.monotonic() - self.saved_at >= self.config.cluster.checkpoint_seconds:
@@ -139,14 +217,17 @@ class Driver:
         """The model as the last finished task left it, and the work done since."""
         run = {
             "classes": self.scenario.classes,
-            "tasks": [[task.classes.start, task.classes.stop] for task in self.scenario.tasks[: len(self.results)]],
+            "tasks": [[classes.start, classes.stop] for classes in self.method.tasks],
+            "past": self.before["past"],
             "inputs": dataclasses.asdict(self.method.inputs),
             "data": self.scenario.fingerprint,
             "seconds": time.monotonic() - self.started,
+            "timeline": self.timeline(),
         }
+        run["tasks"] = run["tasks"][: len(self.results)]
         parts = {"run": run} | {f"model/{name}": tree for name, tree in self.learned.items()}
         parts |= {f"results/{index}": result for index, result in enumerate(self.results)}
-        for work in self.workspaces[len(self.results) :]:
+        for _, work in self.waiting:
             parts |= {f"work/{work.task}/{name}": tree for name, tree in work.saved.items()}
             if work.metrics:
                 parts[f"metrics/{work.task}"] = work.rows()
@@ -162,19 +243,3 @@ class Driver:
         if parts is None or parts["run"]["data"] != self.scenario.fingerprint:
             raise InputError(f"method.{path_key}: {path} is not a finished run on the same data, tasks and seed")
         self.method.borrowed = section(parts, "model")
-
-    def restore(self) -> None:
-        if (parts := self.checkpoints.load()) is None:
-            return
-        if parts["run"]["data"] != self.scenario.fingerprint:
-            raise InputError(f"{self.config.data.source} is not the data that this run began with")
-        self.started -= parts["run"]["seconds"]
-        self.results = list(section(parts, "results").values())
-        self.learned = section(parts, "model")
-        self.method.state = dict(self.learned)
-        self.method.tasks = [task.classes for task in self.scenario.tasks[: len(self.results)]]
-        for work in self.workspaces:
-            work.saved = section(parts, f"work/{work.task}")
-            for unit, name, step, value in parts.get(f"metrics/{work.task}", []):
-                work.record(unit, name, value, step)
-        log.info("resuming with %d of %d tasks done", len(self.results), len(self.scenario.tasks))

@@ -1,6 +1,7 @@
 """The sections of a config, less the methods' own. No config module imports torch."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -18,8 +19,9 @@ from distcl.errors import suggest
 DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 
 Share = Annotated[float, Field(ge=0, le=1)]
-ScenarioKind = Literal["class", "task", "permuted", "rotated"]
-Backbone = Literal["mlp", "convnet", "lenet", "resnet10", "resnet18", "resnet20", "resnet32"]
+ScenarioKind = Literal["class", "task", "permuted", "rotated", "instance"]
+BuiltInBackbone = Literal["mlp", "convnet", "lenet", "resnet10", "resnet18", "resnet20", "resnet32"]
+Backbone = BuiltInBackbone | Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
 
 
 class Section(BaseModel):
@@ -55,16 +57,20 @@ class UnknownKey(ValueError):
 
 class DataConfig(Section):
     source: Annotated[str, Field(min_length=1)] = "digits"
-    """A data set's name, or the path of Parquet files, IDX files or class folders."""
+    """A data set's name, or the path of class folders, Parquet, IDX or `.npz`."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Share of each class's training images that is held out for validation."""
     image_size: Literal["auto"] | Annotated[int, Field(ge=4, le=1024)] = "auto"
     """Side to which images are scaled and cropped; `auto` keeps a common size up to 224, else takes 64."""
+    image_column: str = ""
+    """The Parquet column or `.npz` array with the images; empty finds it."""
+    label_column: str = ""
+    """The same for the labels."""
 
 
 class ScenarioConfig(Section):
     kind: ScenarioKind = "class"
-    """`class` withholds task ids at test time; the others give them. The default is the method's first."""
+    """`class` and `instance` withhold task ids at test time; the others give them. The default is the method's first."""
     tasks: Annotated[int, Field(ge=1, le=1000)] = 5
     """Number of tasks; the first ones take the classes that an even split leaves over."""
     class_order: Literal["natural", "shuffled", "icarl"] | list[str] = "natural"
@@ -72,7 +78,7 @@ class ScenarioConfig(Section):
 
     @property
     def task_ids(self) -> bool:
-        return self.kind != "class"
+        return self.kind not in ("class", "instance")
 
 
 class ClusterConfig(Section):
@@ -85,7 +91,9 @@ class ClusterConfig(Section):
     checkpoint_seconds: NonNegativeFloat = 30
     """Time between checkpoints inside a task."""
     start_seconds: PositiveFloat = 600
-    """How long to wait for a worker to start."""
+    """How long to wait for the workers to start, or for a first replacement when all are lost."""
+    silence_seconds: PositiveFloat = 60
+    """How long a busy worker may leave a ping unanswered before it counts as lost."""
 
 
 class TrainConfig(Section):
@@ -112,9 +120,20 @@ class TrainConfig(Section):
     augment: list[Literal["crop", "flip", "policy", "cutout"]] = []
     """Augmentations, in order; `policy` is AutoAugment's for CIFAR-10."""
     mixed_precision: bool = True
-    """Compute in bfloat16 on CUDA devices that support it."""
+    """Compute in bfloat16 on GPUs and CPUs that have it."""
     compile: bool = False
     """Use `torch.compile` on CUDA."""
+
+
+class Chart(NamedTuple):
+    """A picture for the report, of the metrics with these `names` from the units that match `unit`."""
+
+    title: str
+    unit: str
+    names: tuple[str, ...]
+    step: str = ""
+    """What a step is; empty for metrics that have one value a task."""
+    dots: bool = False
 
 
 class MethodConfig(Section):
@@ -124,6 +143,12 @@ class MethodConfig(Section):
     """`module:Class`, imported only when a run needs it."""
     scenarios: ClassVar[tuple[ScenarioKind, ...]] = ("class", "task")
     """The kinds that the method can learn; the first is its default."""
+    revisits: ClassVar[bool] = False
+    """Whether a task may bring new classes and more images of known ones together."""
+    sees_old_data: ClassVar[bool] = False
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Keys that shape what is stored, and so cannot change in an update."""
+    charts: ClassVar[tuple[Chart, ...]] = ()
 
     name: str
     """The method; every other key of this section is that method's own."""
@@ -136,13 +161,55 @@ class MethodConfig(Section):
         """To build on another run: the key that holds its path, and the key on which both runs must agree."""
         return None
 
+    def own_code(self) -> list[str]:
+        """The user's own classes and functions that the config names, as `module:name`."""
+        return [name for name in (self.name, getattr(self, "backbone", "")) if ":" in name]
+
 
 class NetworkConfig(MethodConfig):
     """A method built on one of the backbones."""
 
+    fixed: ClassVar[tuple[str, ...]] = ("backbone", "widths", "latent")
+
     backbone: Backbone = "mlp"
-    """The feature extractor."""
+    """The feature extractor, or your own as `module:function`."""
     widths: list[PositiveInt] = []
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
     latent: PositiveInt = 64
     """Size of a feature vector."""
+
+
+class TrunkConfig(NetworkConfig):
+    """A method that can learn from a frozen pretrained network's features in place of pixels."""
+
+    fixed: ClassVar[tuple[str, ...]] = (*NetworkConfig.fixed, "pretrained", "pretrained_file")
+
+    pretrained: str = ""
+    """A timm model's name. Its frozen features then stand for the images, at `data.image_size` or its own size."""
+    pretrained_file: str = ""
+    """Its weights, from a local file in place of a download."""
+
+    @model_validator(mode="after")
+    def _features_are_no_images(self) -> Self:
+        if self.pretrained_file and not self.pretrained:
+            raise ValueError("pretrained_file needs pretrained, the name of its timm architecture")
+        if self.pretrained and self.backbone not in ("mlp", "insert"):
+            raise ValueError("on top of pretrained features, backbone must be mlp")
+        if self.pretrained and any(isinstance(each, TrainConfig) and each.augment for each in vars(self).values()):
+            raise ValueError("pretrained features are computed once, so every augment must be []")
+        return self
+
+
+METHODS: dict[str, type[MethodConfig]] = {}
+
+ConfigClass = TypeVar("ConfigClass", bound=type[MethodConfig])
+
+
+def method(name: str, implementation: str) -> Callable[[ConfigClass], ConfigClass]:
+    """Registers a config, and the class under `distcl.methods` that does its work."""
+
+    def register(config: ConfigClass) -> ConfigClass:
+        config.implementation, METHODS[name] = f"distcl.methods.{implementation}", config
+        return config
+
+    return register

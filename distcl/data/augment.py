@@ -40,4 +40,12 @@ def cutout(images: Tensor) -> Tensor:
     return images.masked_fill(band(images.shape[2])[:, None, :, None] & band(images.shape[3])[:, None, None], 0)
 
 
+def quarter_turns(images: Tensor) -> Tensor:
+    """[4 N, C, H, W]: the batch upright, then turned once, twice and three times. Oblong images are stretched to fit."""
+    turned = images.rot90(1, (2, 3))
+    if turned.shape != images.shape:
+        turned = F.interpolate(turned, images.shape[2:], mode="bilinear")
+    return torch.cat([images, turned, images.flip(2, 3), turned.flip(2, 3)])
+
+
 AUGMENTATIONS = {"crop": crop, "flip": flip, "cutout": cutout, "policy": autoaugment}

@@ -1,12 +1,13 @@
-"""Readers for Parquet, IDX and class folders."""
+"""Readers for class folders, Parquet, IDX and `.npz`."""
 
 import gzip
 import json
 import math
 import re
 import unicodedata
+import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distcl.data.images import Pictures, image_files
-from distcl.errors import InputError
+from distcl.errors import InputError, suggest
+from distcl.settings import DataConfig
+
+SPLITS = {"train": "train|training", "validation": "val|valid|validation", "test": "test|testing|t10k"}
 
 
 @dataclass(frozen=True)
@@ -25,69 +29,133 @@ class Source:
     """Names in their natural order."""
     train: Pictures
     test: Pictures | None
+    validation: Pictures | None = None
 
 
-def read_path(path: Path, names: Sequence[str] = ()) -> Source:
+def read_path(path: Path, config: DataConfig, names: Sequence[str] = ()) -> Source:
     """Finds the format from the files. `names` stand for integer labels in files that name no classes."""
+    found = sorted(file for pattern in ("[!.]*", "[!.]*/[!.]*.parquet") for file in path.glob(pattern))
     if path.is_file():
-        return _read_parquet([path], [], names)
-    visible = sorted(file for pattern in ("[!.]*", "[!.]*/[!.]*.parquet") for file in path.glob(pattern))
-    if shards := [file for file in visible if file.suffix.lower() == ".parquet"]:
-        return _read_parquet(*_train_and_test(shards, path), names)
-    if idx := [file for file in visible if re.search(r"images[-.]idx3", file.name)]:
-        train, test = _train_and_test(idx, path)
-        return _source(_read_idx(train[0], names), _read_idx(test[0], names) if test else None, names)
-    if (path / "train").is_dir():
-        held_out = [path / name for name in ("test", "val") if (path / name).is_dir()]
-        return _source(_read_folders(path / "train"), _read_folders(held_out[0]) if held_out else None)
-    return _source(_read_folders(path), None)
+        found, path = [path], path.parent
+        if found[0].suffix.lower() not in (".npz", ".parquet"):
+            raise InputError(f"{found[0]} is not a folder, a .parquet file or an .npz file")
+    if archives := [file for file in found if file.suffix.lower() == ".npz"]:
+        splits = (
+            _read_npz(archives[0], config)
+            if len(archives) == 1
+            else {
+                split: _read_npz(files[0], config)["train"]
+                for split, files in _by_split(archives, path, one_each=True).items()
+            }
+        )
+        return _source(splits)
+    if shards := [file for file in found if file.suffix.lower() == ".parquet"]:
+        splits = {}
+        for split, files in _by_split(shards, path).items():
+            splits[split], names = _read_shards(files, config, names)
+        return _source(splits, names)
+    if idx := [file for file in found if re.search(r"images[-.]idx3", file.name)]:
+        return _source({split: _read_idx(files[0], names) for split, files in _by_split(idx, path).items()}, names)
+    folders = {split: f for f in found for split, words in SPLITS.items() if re.fullmatch(words, f.name.lower())}
+    # A class may be called "train" too, but then it holds images and not folders.
+    if "train" in folders and any(each.is_dir() for each in folders["train"].glob("[!.]*")):
+        return _source({split: _read_folders(folder) for split, folder in folders.items()})
+    return _source({"train": _read_folders(path)})
 
 
-def _train_and_test(files: list[Path], folder: Path) -> tuple[list[Path], list[Path]]:
-    """Sorts files by the word in their path. Validation files stand in for absent test files."""
-
-    def named(words: str) -> list[Path]:
-        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
-        return [file for file in files if pattern.search(file.relative_to(folder).as_posix())]
-
-    test, validation = named("test|t10k"), named("val|valid|validation")
-    train = [file for file in files if file not in test + validation]
-    if not train:
+def _by_split(files: list[Path], folder: Path, one_each: bool = False) -> dict[str, list[Path]]:
+    """Sorts files by the word in their path. If they are all of one split, that is all the data there is."""
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        splits.setdefault(_split_of(file.relative_to(folder).as_posix()), []).append(file)
+    if one_each and (crowded := [each for each in splits.values() if len(each) > 1]):
+        raise InputError(f"{folder} has both {crowded[0][0].name} and {crowded[0][1].name}: name one file")
+    if "train" not in splits and len(splits) > 1:
         raise InputError(f"{folder} has test files but no training files")
-    return train, test or validation
+    return splits if "train" in splits else {"train": files}
 
 
-def _source(train: Pictures, test: Pictures | None, order: Sequence[str] = ()) -> Source:
-    """Classes come in `order`, else by name with numbers in numeric order."""
-    present = set(train.names.tolist())
-    if test is not None and (unseen := set(test.names.tolist()) - present):
-        raise InputError(f"class '{min(unseen)}' has test images but no training images")
+def _split_of(name: str) -> str:
+    found = (split for split, words in SPLITS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()))
+    return next(found, "train")
+
+
+def _source(splits: dict[str, Pictures], order: Sequence[str] = ()) -> Source:
+    """Classes come in `order`, else by name with numbers in numeric order. Validation stands in for an absent test."""
+    present = set(splits["train"].names.tolist())
+    for split, pictures in splits.items():
+        if unseen := set(pictures.names.tolist()) - present:
+            raise InputError(f"class '{min(unseen)}' has {split} images but no training images")
 
     def natural(name: str) -> list[int | str]:
         return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
     listed = [name for name in dict.fromkeys(order) if name in present]
-    return Source(listed + sorted(sorted(present - set(listed)), key=natural), train, test)
+    classes = listed + sorted(sorted(present - set(listed)), key=natural)
+    held_out = [splits.get(split) for split in ("test", "validation") if split in splits] + [None, None]
+    return Source(classes, splits["train"], held_out[0], held_out[1])
+
+
+def _read_npz(file: Path, config: DataConfig) -> dict[str, Pictures]:
+    """Arrays are told apart by their dimensions, and put in splits by their names, such as `x_train`."""
+    try:
+        with np.load(file) as archive:
+            arrays = dict(archive)
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{file} is cut off, holds Python objects, or is not .npz: {error}") from None
+    splits = {}
+    for split in SPLITS:
+        mine = {name: array for name, array in arrays.items() if _split_of(name) == split}
+        pictures = [name for name, array in mine.items() if array.ndim in (3, 4)]
+        if not pictures and split != "train":
+            continue
+        images = mine[_pick(file, "image", [*mine], pictures, config.image_column)]
+        columns = [name for name, array in mine.items() if array.shape in ((len(images),), (len(images), 1))]
+        labels = mine[_pick(file, "label", [*mine], columns, config.label_column)].ravel()
+        if len(labels) != len(images) or not len(images):
+            raise InputError(f"{file} has {len(images)} images and {len(labels)} labels")
+        if images.ndim == 4 and images.shape[3] not in (1, 3, 4):
+            images = np.moveaxis(images, 1, 3)
+        if images.dtype != np.uint8:
+            if images.dtype.kind not in "fiub" or not 0 <= images.min() <= images.max() <= 255:
+                raise InputError(f"{file}: pixel values must run from 0 to 255, or from 0 to 1")
+            images = np.rint(images * (255.0 if images.max() <= 1 else 1.0)).astype(np.uint8)
+        splits[split] = Pictures(images, _name_labels(labels, (), file), lambda row: f"{file}, image {row}")
+    return splits
+
+
+def _pick(file: Path, what: str, columns: list[str], fitting: list[str], asked: str) -> str:
+    """The column that was asked for, or the only one that fits, or among several the one called `what`."""
+    if asked:
+        matches = [name for name in fitting if name == asked or (file.suffix == ".npz" and name.startswith(asked))]
+        if not matches:
+            raise InputError(f"data.{what}_column: {file} has no {what}s in '{asked}'; {suggest(asked, fitting)}")
+        return matches[0]
+    if len(fitting) == 1 or what in fitting:
+        return what if what in fitting else fitting[0]
+    if not fitting:
+        raise InputError(f"{file} has no {what}s among its columns: {', '.join(columns)}")
+    raise InputError(f"{file} could have its {what}s in {' or '.join(fitting)}: set data.{what}_column")
 
 
 def _name_labels(labels: np.ndarray, names: Sequence[str], file: Path) -> np.ndarray:
     if labels.dtype.kind == "f":
         if (labels % 1 != 0).any():
-            raise InputError(f"{file}, row {np.argmax(labels % 1 != 0)}: the label is not a whole number")
+            raise InputError(f"{file}, row {np.argmax(labels % 1 != 0)}: the label is missing or not a whole number")
         labels = labels.astype(np.int64)
-    if not names or labels.dtype.kind not in "iu":
+    if labels.dtype.kind not in "iu":
+        text = np.char.decode(labels) if labels.dtype.kind == "S" else labels.astype(str)
+        if (blank := np.char.strip(text) == "").any():
+            raise InputError(f"{file}, row {blank.argmax()}: the label is missing")
+        return np.array([unicodedata.normalize("NFC", name) for name in text])
+    if not names:
         return labels.astype(str)
     if (outside := (labels < 0) | (labels >= len(names))).any():
         raise InputError(f"{file}, row {outside.argmax()}: label {labels[outside.argmax()]} has no class name")
     return np.array(names)[labels]
 
 
-def _read_parquet(train: list[Path], test: list[Path], names: Sequence[str]) -> Source:
-    pictures, names = _read_shards(train, names)
-    return _source(pictures, _read_shards(test, names)[0] if test else None, names)
-
-
-def _read_shards(files: list[Path], names: Sequence[str]) -> tuple[Pictures, Sequence[str]]:
+def _read_shards(files: list[Path], config: DataConfig, names: Sequence[str]) -> tuple[Pictures, Sequence[str]]:
     """The Hugging Face layout: images as `{bytes, path}`, and class names in the schema's metadata."""
     _check_shards(files)
     items: list[bytes] = []
@@ -99,8 +167,16 @@ def _read_shards(files: list[Path], names: Sequence[str]) -> tuple[Pictures, Seq
             raise InputError(f"{file} is cut off or not Parquet: {error}") from None
         info = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         named = {key: kind["names"] for key, kind in info.get("features", {}).items() if "names" in kind}
-        image = table[_column(table, file, "image", _holds_images)]
-        column = _column(table, file, "label", lambda f, named=named: f.name in named if named else _holds_labels(f))  # type: ignore[misc]
+        pictures = [field.name for field in table.schema if _holds_images(field)]
+        image = table[_pick(file, "image", table.column_names, pictures, config.image_column)]
+        fitting = [field.name for field in table.schema if _holds_labels(field)]
+        column = _pick(
+            file,
+            "label",
+            table.column_names,
+            fitting if config.label_column else [*named] or fitting,
+            config.label_column,
+        )
         if pa.types.is_struct(image.type):
             image = pc.struct_field(image, "bytes")
         for what, values in (("image", image), ("label", table[column])):
@@ -138,17 +214,6 @@ def _holds_labels(field: pa.Field) -> bool:
     return not (_holds_images(field) or pa.types.is_nested(field.type) or field.name.startswith("__"))
 
 
-def _column(table: pa.Table, file: Path, what: str, fits: Callable[[pa.Field], bool]) -> str:
-    found = [field.name for field in table.schema if fits(field)]
-    if len(found) == 1:
-        return found[0]
-    for usual in (what, f"fine_{what}"):
-        if usual in found:
-            return usual
-    problem = f"could have its {what}s in {' or '.join(found)}" if found else f"has no {what} column"
-    raise InputError(f"{file} {problem}; name the right column '{what}'")
-
-
 def _read_idx(file: Path, names: Sequence[str]) -> Pictures:
     label_file = file.with_name(re.sub(r"images([-.])idx3", r"labels\1idx1", file.name))
     images, labels = _idx_array(file, 3), _idx_array(label_file, 1)
@@ -181,5 +246,5 @@ def _read_folders(root: Path) -> Pictures:
         files += found
         names += [unicodedata.normalize("NFC", folder.name)] * len(found)
     if not files:
-        raise InputError(f"{root} holds no Parquet files, IDX files or class folders")
+        raise InputError(f"{root} holds no class folders, Parquet, IDX or .npz files")
     return Pictures(files, np.array(names), lambda row: str(files[row]))

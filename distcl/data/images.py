@@ -20,6 +20,16 @@ Picture = Path | bytes | np.ndarray | Image.Image
 
 
 @dataclass(frozen=True)
+class Frame:
+    """How images are brought to one shape."""
+
+    shape: Shape
+    filter: str = "bilinear"
+    crop: float = 1.0
+    """The share of the shorter side that is kept."""
+
+
+@dataclass(frozen=True)
 class Pictures:
     """Labelled images that are not decoded yet."""
 
@@ -36,24 +46,32 @@ class Pictures:
                 return np.ascontiguousarray(pixels[rows])
         images = np.empty((len(rows), *shape), np.uint8)
         for position, row in enumerate(rows):
-            images[position] = decode(self.items[row], shape, self.origin(row))
+            images[position] = decode(self.items[row], Frame(shape), self.origin(row))
         return images
+
+    def encoded(self, row: int) -> Picture:
+        """The image in a form that a worker without this machine's files can open."""
+        item = self.items[row]
+        try:
+            return item.read_bytes() if isinstance(item, Path) else item
+        except OSError as error:
+            raise InputError(f"cannot read {item}: {error.strerror}") from None
 
     def shape_of(self, row: int) -> Shape:
         with _opened(self.items[row], self.origin(row)) as image:
             return (1 if Image.getmodebase(image.mode) == "L" and image.mode != "P" else 3, *image.size[::-1])
 
 
-def decode(picture: Picture, shape: Shape, origin: str) -> np.ndarray:
+def decode(picture: Picture, frame: Frame, origin: str) -> np.ndarray:
     """Pixels [C, H, W] of uint8: upright, then scaled and cropped about the centre to fit."""
-    channels, height, width = shape
+    channels, height, width = frame.shape
     with _opened(picture, origin) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # 16 bits, which Pillow would clip instead of scaling
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         image = image.convert("L" if channels == 1 else "RGB")
-        if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        if image.size != (width, height) or frame.crop != 1:
+            image = ImageOps.fit(image, (width, height), Image.Resampling[frame.filter.upper()], (1 - frame.crop) / 2)
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 

@@ -2,13 +2,13 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch.nn import functional as F
 
+from distcl.data.distortions import DISTORTED, distort
 from distcl.data.formats import Source
 from distcl.data.images import Pictures
 from distcl.data.sources import open_source
@@ -31,80 +31,127 @@ ICARL_ORDER = [
 # fmt: on
 
 
+class Selection(NamedTuple):
+    """Some images of one class."""
+
+    pictures: Pictures
+    rows: np.ndarray
+
+
+Reader = Callable[[list[Selection]], tuple[list[np.ndarray], bytes]]
+"""Gives each selection's images, and a hash of them all that is the same on any machine."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """What an update starts from."""
+
+    classes: list[str]
+    tasks: int
+    shape: Shape
+
+
 @dataclass(frozen=True)
 class Scenario:
+    """The tasks whose data is at hand, with their held-out images; after an update, that is the last task alone."""
+
     classes: list[str]
     """Names in the order learned."""
     tasks: list[Task]
     validation: list[Split]
     test: list[Split]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes with the training data, so that a run cannot resume on other data."""
-        digest = hashlib.sha256(repr([self.classes, [task.classes for task in self.tasks]]).encode())
-        for task in self.tasks:
-            if task.index == 0 or task.classes.start:  # distorted copies follow from the first task
-                digest.update(task.train.images.data)
-                digest.update(task.train.labels.data)
-        return digest.hexdigest()
+    fingerprint: str
+    """Changes with the data, so that a run cannot resume on other data."""
 
 
-def build_scenario(data: DataConfig, config: ScenarioConfig, seed: int) -> Scenario:
-    source = open_source(data.source)
-    classes = _order(source.classes, config, seed)
-    same_classes = config.kind in ("permuted", "rotated")
-    if not same_classes and config.tasks > len(classes):
-        raise InputError(f"scenario.tasks: {config.tasks} tasks need as many classes, but there are {len(classes)}")
-    groups = [
-        range(int(group[0]), int(group[-1]) + 1)
-        for group in np.array_split(np.arange(len(classes)), 1 if same_classes else config.tasks)
-    ]
+class Plan:
+    """Which images go where. Nothing is decoded until `read`."""
 
-    rows = [_split_class(source, name, data.validation, seed) for name in classes]
-    shape = _shape(source.train, np.concatenate([rows[label][0] for label in groups[0]]), data.image_size)
-    size = math.prod(shape) * sum(len(part) for each in rows for part in each) * (config.tasks if same_classes else 1)
-    if size > MAX_DECODED_BYTES:
-        raise InputError(f"the images would take {size / 2**30:.0f} GiB, and the limit is 64: lower data.image_size")
+    def __init__(self, data: DataConfig, config: ScenarioConfig, seed: int, past: Past | None = None) -> None:
+        self.data, self.config, self.seed, self.past = data, config, seed, past
+        source = open_source(data)
+        known = past.classes if past else []
+        present = _order(source.classes, config, seed)
+        self.classes = known + [name for name in present if name not in known]
+        self.revisited = [name for name in present if name in known]
+        self.same_classes = config.kind in (*DISTORTED, "instance")
+        self.count = 1 if past else config.tasks
+        if self.same_classes and past and self.classes != known:
+            raise InputError(
+                f"class '{self.classes[len(known)]}' is new, but a '{config.kind}' scenario has fixed classes"
+            )
+        if not self.same_classes and self.count > len(present):
+            raise InputError(f"scenario.tasks: {self.count} tasks need as many classes, but there are {len(present)}")
+        labels = {name: label for label, name in enumerate(self.classes)}
+        self.parts = {
+            labels[name]: _split_class(source, name, data.validation, seed)
+            for name in sorted(present, key=labels.__getitem__)
+        }
+        cuts = np.array_split(list(self.parts), 1 if self.same_classes else self.count)
+        self.groups: list[list[int]] = [cut.tolist() for cut in cuts]
+        for index, group in enumerate(self.groups):
+            if not any(len(self.parts[label][2].rows) for label in group):
+                raise InputError(f"task {index} (from class '{self.classes[group[0]]}') has no test images")
 
-    def decode(pictures: Pictures, part: int) -> list[Split]:
-        splits = [
-            Split.join([Split.of(pictures.decode(rows[label][part], shape), label) for label in group])
-            for group in groups
-        ]
-        if same_classes:
-            images, labels = splits[0].images, splits[0].labels
-            return [Split(distort(images, config.kind, seed, task), labels) for task in range(config.tasks)]
-        return splits
+    def decode(self, selections: list[Selection]) -> tuple[list[np.ndarray], bytes]:
+        """The `Reader` for a method that learns from pixels."""
+        shape = self.past.shape if self.past else self._shape()
+        copies = self.count if self.config.kind in DISTORTED else 1
+        if (size := math.prod(shape) * sum(len(each.rows) for each in selections) * copies) > MAX_DECODED_BYTES:
+            raise InputError(
+                f"the images would take {size / 2**30:.0f} GiB, and the limit is 64: lower data.image_size"
+            )
+        arrays, digest = [pictures.decode(rows, shape) for pictures, rows in selections], hashlib.sha256()
+        for array in arrays:
+            digest.update(array.tobytes())
+        return arrays, digest.digest()
 
-    train, validation, test = (
-        decode(source.train, 0),
-        decode(source.train, 1),
-        decode(source.test or source.train, 2),
-    )
-    for index, split in enumerate(test):
-        if not len(split):
-            raise InputError(f"task {index} (from class '{classes[groups[index][0]]}') has no test images")
-    tasks = [Task(index, groups[0 if same_classes else index], split) for index, split in enumerate(train)]
-    return Scenario(classes, tasks, validation, test)
+    def read(self, reader: Reader) -> Scenario:
+        arrays, digest = reader([selection for parts in self.parts.values() for selection in parts])
+        by_class = {label: arrays[3 * position : 3 * position + 3] for position, label in enumerate(self.parts)}
+        train, validation, test = (
+            [Split.join([Split.of(by_class[label][part], label) for label in group]) for group in self.groups]
+            for part in range(3)
+        )
+        first, old = (self.past.tasks, len(self.past.classes)) if self.past else (0, 0)
+        indices, kind = range(first, first + self.count), self.config.kind
+        if kind == "instance":
+            train = self._phases(train[0])
+        elif kind in DISTORTED:
+            train, validation, test = (
+                [Split(distort(split.images, kind, self.seed, index), split.labels) for index in indices]
+                for (split,) in (train, validation, test)
+            )
+        if self.same_classes:
+            classes = [range(len(self.classes))] * self.count
+        else:
+            classes = [range(max(old, group[0]), max(old, group[-1] + 1)) for group in self.groups]
+        tasks = [Task(*each) for each in zip(indices, classes, train)]
+        fingerprint = hashlib.sha256(digest + repr([self.classes, classes, kind]).encode()).hexdigest()
+        return Scenario(self.classes, tasks, validation, test, fingerprint)
 
+    def _phases(self, images: Split) -> list[Split]:
+        """Half of the images are the base; the rest come in equal phases, whatever their classes."""
+        if self.count == 1:
+            return [images]
+        if len(images) // 2 < self.count - 1:
+            raise InputError(f"scenario.tasks: {len(images)} training images are too few for {self.count} phases")
+        order = numpy_rng(self.seed, "phases").permutation(len(images))
+        base = math.ceil(len(order) / 2)
+        return [images[rows] for rows in (order[:base], *np.array_split(order[base:], self.count - 1))]
 
-def distort(images: np.ndarray, kind: str, seed: int, task: int) -> np.ndarray:
-    """Images [N, C, H, W] as a task of the `permuted` or `rotated` scenario shows them."""
-    if task == 0 or kind not in ("permuted", "rotated") or not len(images):
-        return images
-    rng = numpy_rng(seed, kind, task)
-    count, channels, height, width = images.shape
-    if kind == "permuted":
-        order = rng.permutation(height * width)
-        return images.reshape(count, channels, -1).take(order, axis=2).reshape(images.shape)
-    angle = rng.uniform(0, math.pi)
-    cos, sin = math.cos(angle), math.sin(angle)
-    turn = torch.tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
-    grid = F.affine_grid(turn, [1, 1, height, width], align_corners=False)
-    planes = torch.tensor(images).view(1, -1, height, width).split(4096, dim=1)
-    turned = [F.grid_sample(chunk.float(), grid, align_corners=False).round().byte() for chunk in planes]
-    return torch.cat(turned, dim=1).view(images.shape).numpy()
+    def _shape(self) -> Shape:
+        """Decided by the first task's images, since later tasks must not change what it learns."""
+        pictures = self.parts[0][0].pictures
+        rows = np.concatenate([self.parts[label][0].rows for label in self.groups[0]])
+        shapes = {pictures.shape_of(row) for row in rows[:: max(1, len(rows) // 1000)]}
+        channels = max(shape[0] for shape in shapes)
+        if isinstance(size := self.data.image_size, int):
+            return channels, size, size
+        if len({shape[1:] for shape in shapes}) > 1:
+            return channels, 64, 64
+        _, height, width = shapes.pop()
+        return (channels, height, width) if max(height, width) <= 224 else (channels, 64, 64)
 
 
 def _order(classes: list[str], config: ScenarioConfig, seed: int) -> list[str]:
@@ -127,28 +174,16 @@ def _order(classes: list[str], config: ScenarioConfig, seed: int) -> list[str]:
     return order
 
 
-def _split_class(source: Source, name: str, validation: float, seed: int) -> tuple[np.ndarray, ...]:
-    """Rows for training, validation and test. The draw depends on the class's name and the seed alone."""
-
-    def hold_out(rows: np.ndarray, count: int, purpose: str) -> tuple[np.ndarray, np.ndarray]:
-        shuffled, count = numpy_rng(seed, purpose, name).permutation(rows), min(count, len(rows) - 1)
-        return np.sort(shuffled[count:]), np.sort(shuffled[:count])
-
+def _split_class(source: Source, name: str, validation: float, seed: int) -> list[Selection]:
+    """For training, validation and test. The draw depends on the class's name and the seed alone."""
     train = np.flatnonzero(source.train.names == name)
-    if source.test is None:
-        train, test = hold_out(train, math.ceil(TEST_SHARE * len(train)), "test")
-    else:
-        test = np.flatnonzero(source.test.names == name)
-    return *hold_out(train, round(validation * len(train)), "validation"), test
-
-
-def _shape(pictures: Pictures, rows: np.ndarray, size: int | str) -> Shape:
-    """Decided by the first task's images, since later tasks must not change what it learns."""
-    shapes = {pictures.shape_of(row) for row in rows[:: max(1, len(rows) // 1000)]}
-    channels = max(shape[0] for shape in shapes)
-    if isinstance(size, int):
-        return channels, size, size
-    if len({shape[1:] for shape in shapes}) > 1:
-        return channels, 64, 64
-    _, height, width = shapes.pop()
-    return (channels, height, width) if max(height, width) <= 224 else (channels, 64, 64)
+    held_out = []
+    for purpose, given in (("test", source.test), ("validation", source.validation)):
+        if given is not None:
+            held_out.append(Selection(given, np.flatnonzero(given.names == name)))
+            continue
+        count = math.ceil(TEST_SHARE * len(train)) if purpose == "test" else round(validation * len(train))
+        shuffled, count = numpy_rng(seed, purpose, name).permutation(train), min(count, len(train) - 1)
+        train = np.sort(shuffled[count:])
+        held_out.append(Selection(source.train, np.sort(shuffled[:count])))
+    return [Selection(source.train, train), *reversed(held_out)]

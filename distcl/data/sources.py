@@ -8,7 +8,7 @@ import numpy as np
 from distcl.data.formats import Source, read_path
 from distcl.data.images import Pictures
 from distcl.errors import InputError, suggest
-from distcl.settings import DATA_SETS
+from distcl.settings import DATA_SETS, DataConfig
 
 # IDX files name no classes.
 FASHION = [
@@ -32,18 +32,21 @@ TORCHVISION = {
 }
 
 
-def open_source(source: str) -> Source:
+def open_source(config: DataConfig) -> Source:
+    source = config.source
     if source == "digits":
         return _digits()
     if source in DATA_SETS:
         root = os.environ.get("DISTCL_DATA")
         if root and (Path(root) / source).exists():
-            return read_path(Path(root) / source, NAMES.get(source, ()))
+            if source == "cifar100" and not config.label_column:  # it has coarse labels too
+                config = config.model_copy(update={"label_column": "fine_label"})
+            return read_path(Path(root) / source, config, NAMES.get(source, ()))
         return _download(source)
     path = Path(source)
     if not path.exists():
         raise InputError(f"data.source: {path} does not exist; for a named data set, {suggest(path.name, DATA_SETS)}")
-    return read_path(path)
+    return read_path(path, config)
 
 
 def _digits() -> Source:

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,10 @@ Shape = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images` [N, C, H, W] of uint8 and their `labels` [N]: classes' positions in the order learned."""
+    """`images` [N, C, H, W] of uint8 and their `labels` [N]: classes' positions in the order learned.
+
+    Behind a pretrained trunk the images are its features, [N, D, 1, 1] of float32.
+    """
 
     images: np.ndarray
     labels: np.ndarray
@@ -44,6 +48,7 @@ class Task:
 
     index: int
     classes: range
+    """The task's classes. For a method that `revisits`, `train` may hold earlier ones too."""
     train: Split
 
 
@@ -56,7 +61,11 @@ class Inputs:
     std: tuple[float, ...]
 
     @staticmethod
+    def of(stored: dict[str, Any]) -> "Inputs":
+        return Inputs(*(tuple(stored[name]) for name in ("shape", "mean", "std")))
+
+    @staticmethod
     def measure(images: np.ndarray) -> "Inputs":
-        sample = images[:: max(1, images.size // 2**24)] / 255
+        sample = images[:: max(1, images.size // 2**24)] / (255 if images.dtype == np.uint8 else 1)
         mean, std = sample.mean((0, 2, 3)), sample.std((0, 2, 3)).clip(min=1e-2)
         return Inputs(images.shape[1:], tuple(mean.tolist()), tuple(std.tolist()))

@@ -1,19 +1,10 @@
-"""The registry. It holds each method's config, which names the class that does the work."""
+"""The methods. Importing their configs fills the registry; a config names the class that does the work."""
 
-from distcl.methods.baselines.config import FinetuneConfig, JointConfig
-from distcl.methods.cleas.config import CleasConfig
-from distcl.methods.esgr.config import DgrConfig, EsgrConfig, IcarlConfig
-from distcl.methods.evocl.config import EvoCLConfig
-from distcl.methods.seed.config import SeedConfig
-from distcl.settings import MethodConfig
+import importlib
 
-METHODS: dict[str, type[MethodConfig]] = {
-    "evocl": EvoCLConfig,
-    "seed": SeedConfig,
-    "esgr": EsgrConfig,
-    "cleas": CleasConfig,
-    "dgr": DgrConfig,
-    "icarl": IcarlConfig,
-    "finetune": FinetuneConfig,
-    "joint": JointConfig,
-}
+from distcl.settings import METHODS
+
+for _package in ("evocl", "seed", "esgr", "cleas", "baselines"):
+    importlib.import_module(f"{__name__}.{_package}.config")
+
+__all__ = ["METHODS"]

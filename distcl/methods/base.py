@@ -2,19 +2,24 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from distcl.arrays import Tree, count_bytes, count_parameters
 from distcl.data.split import Inputs, Split, Task
+from distcl.errors import InputError
 from distcl.methods.workspace import Workspace
+from distcl.plugins import import_own
 from distcl.runtime.pool import Pool, Unit
 from distcl.settings import MethodConfig
 
 ConfigT = TypeVar("ConfigT", bound=MethodConfig)
 
+TRUNK = "network/trunk"
+"""The entry of the state in which the driver keeps a pretrained trunk."""
 SHARD = 4096
 """Images in one call at inference. Fixed, so that results do not depend on the number of workers."""
 
@@ -25,8 +30,6 @@ class Method(ABC, Generic[ConfigT]):
     Entries under `network` count as parameters, and the rest as stored bytes. After an interruption
     `learn` starts again from the state that it first saw, and finds its progress in the workspace.
     """
-
-    sees_old_data: ClassVar[bool] = False
 
     def __init__(self, config: ConfigT, inputs: Inputs, pool: Pool) -> None:
         self.config, self.inputs, self.pool = config, inputs, pool
@@ -46,6 +49,10 @@ class Method(ABC, Generic[ConfigT]):
     @abstractmethod
     def scores(self, images: Split, task: int | None) -> np.ndarray:
         """Logits [N, classes seen]. `task` is None where task ids are withheld."""
+
+    def module(self, task: int | None) -> nn.Module:
+        """For export: one network from images [N, C, H, W], 0 to 1, to `scores`, or to those of the task's classes."""
+        raise InputError(f"{self.config.name} cannot be exported")
 
     def pictures(self) -> dict[str, np.ndarray]:
         """Grids for the run folder and the report: uint8 [classes, examples, C, H, W], by name."""
@@ -80,4 +87,5 @@ def in_shards(unit: Unit, method: str, images: Split, *arguments: Any) -> np.nda
 
 
 def create_method(config: MethodConfig, inputs: Inputs, pool: Pool) -> Method[Any]:
-    return pkgutil.resolve_name(config.implementation)(config, inputs, pool)
+    kind = import_own(config.name) if ":" in config.name else pkgutil.resolve_name(config.implementation)
+    return kind(config, inputs, pool)

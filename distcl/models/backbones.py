@@ -7,8 +7,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from distcl.data.split import Inputs
+from distcl.plugins import import_own
 from distcl.settings import NetworkConfig
 
 
@@ -23,12 +25,14 @@ class Architecture:
 
     @staticmethod
     def of(config: NetworkConfig, inputs: Inputs) -> "Architecture":
-        widths = tuple(config.widths) or BACKBONES[config.backbone][1]
+        widths = tuple(config.widths) or (BACKBONES[config.backbone][1] if config.backbone in BACKBONES else ())
         return Architecture(inputs, config.backbone, widths, config.latent)
 
     def build(self, final_relu: bool = False) -> nn.Sequential:
         """A sequence of stages, the first of which standardises. No activation follows the last layer."""
-        stages = BACKBONES[self.backbone][0](self)
+        if self.backbone == "insert":
+            return nn.Sequential(nn.Flatten(), Residual(self.latent, self.widths[0]), FeedForward(self.latent))
+        stages = list((import_own(self.backbone) if ":" in self.backbone else BACKBONES[self.backbone][0])(self))
         if final_relu:
             stages.insert(len(stages) - isinstance(stages[-1], GlobalMean), nn.ReLU())
         return nn.Sequential(Standardise(self.inputs), *stages)
@@ -50,6 +54,39 @@ class Standardise(nn.Module):
 class GlobalMean(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         return maps.mean((2, 3))
+
+
+class Residual(nn.Module):
+    """An MLP beside a shortcut. It starts as the identity."""
+
+    def __init__(self, size: int, hidden: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(size, hidden), nn.Linear(hidden, size)
+        nn.init.zeros_(self.down.weight)
+        nn.init.zeros_(self.down.bias)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values + self.down(self.up(values).relu())
+
+
+class FeedForward(nn.Module):
+    """The end of a ViT: its last feed-forward part and final norm. Its weights are buffers, so nothing trains them."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        shapes = {"norm": (size,), "up": (4 * size, size), "down": (size, 4 * size), "final": (size,)}
+        for name, shape in shapes.items():
+            self.register_buffer(f"{name}_weight", torch.zeros(shape))
+            self.register_buffer(f"{name}_bias", torch.zeros(shape[0]))
+        self.register_buffer("gain", torch.ones(size))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        w, size = dict(self.named_buffers()), tokens.shape[-1:]
+        hidden = F.linear(
+            F.layer_norm(tokens, size, w["norm_weight"], w["norm_bias"], 1e-6), w["up_weight"], w["up_bias"]
+        )
+        tokens = tokens + w["gain"] * F.linear(F.gelu(hidden), w["down_weight"], w["down_bias"])
+        return F.layer_norm(tokens, size, w["final_weight"], w["final_bias"], 1e-6)
 
 
 class Block(nn.Module):

@@ -1,6 +1,7 @@
 """An extractor with a linear head that grows as classes arrive, and inference in batches."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,13 +34,24 @@ class Classifier(nn.Module):
         return self
 
 
+class Pipeline(nn.Module):
+    """A network, then a function of its output."""
+
+    def __init__(self, network: nn.Module, then: Callable[[Any], Tensor]) -> None:
+        super().__init__()
+        self.network, self.then = network, then
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.then(self.network(images))
+
+
 def place(module: nn.Module, device: torch.device) -> nn.Module:
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def pixels(images: Tensor) -> Tensor:
-    """uint8 to values from 0 to 1, channels last."""
-    return images.contiguous(memory_format=torch.channels_last) / 255
+    """uint8 to values from 0 to 1, channels last. Pretrained features stay as they are."""
+    return images.contiguous(memory_format=torch.channels_last) / 255 if images.dtype == torch.uint8 else images
 
 
 @torch.no_grad()

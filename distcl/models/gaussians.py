@@ -69,11 +69,11 @@ class Scorer:
     def __call__(self, features: Tensor) -> Tensor:
         """[N, D] to [N, classes]."""
         rows = max(64, BLOCK_VALUES * (256 if features.is_cuda else 1) // len(self.offsets))
-        lengths = [
-            torch.addmm(self.offsets, block, self.matrix).unflatten(1, (len(self.constants), -1)).norm(dim=2)
-            for block in (features - self.centre).split(rows)
-        ]
-        return self.constants - torch.cat(lengths).square() / 2
+        return torch.cat([self.at_once(block) for block in features.split(rows)])
+
+    def at_once(self, features: Tensor) -> Tensor:
+        white = torch.addmm(self.offsets, features - self.centre, self.matrix).unflatten(1, (len(self.constants), -1))
+        return self.constants - torch.linalg.vector_norm(white, dim=2).square() / 2
 
 
 def _identity(like: Tensor) -> Tensor:

@@ -1,16 +1,18 @@
-"""Opens the pool that a config asks for."""
+"""Connects to Ray, and opens the pool that a config asks for."""
 
 import logging
-import math
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import torch
 
 from distcl.errors import InputError
+from distcl.runtime.capacity import Capacity, Node, of_cluster
 from distcl.runtime.inline import InlineBackend
-from distcl.runtime.local import start_local_ray
+from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
 from distcl.settings import ClusterConfig
 
@@ -26,61 +28,68 @@ def inline_pool(config: ClusterConfig) -> Pool:
 
 
 @contextmanager
-def open_pool(config: ClusterConfig, units: int, address: str | None = None) -> Iterator[Pool]:
-    """Uses the Ray that this process is connected to, else the one at `address`, else a private one."""
-    with ExitStack() as stack:
-        if config.workers == 0:
-            if address:
-                raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
-            pool = inline_pool(config)
-            stack.callback(pool.backend.close)
+def open_pool(
+    config: ClusterConfig, units: int, address: str | None = None, modules: Sequence[str] = ()
+) -> Iterator[Pool]:
+    """`modules`: the user's own, which the workers need too."""
+    if config.workers == 0:
+        if address:
+            raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
+        pool = inline_pool(config)
+        with closing(pool.backend):
             log.info("working in this process: %s", pool.backend.worker.describe())  # type: ignore[attr-defined]
             yield pool
-            return
-        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-            stack.callback(_disconnect)
-            _join(address) if address else start_local_ray()
-
-        import ray
-
+        return
+    with connected(config, address, modules) as capacity:
         from distcl.runtime.actors import ActorBackend
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count, gpus = plan(config, units, nodes)
-        backend = ActorBackend(count, config.cpus_per_worker, gpus, config.start_seconds)
-        stack.callback(backend.close)
-        backend.start()
-        yield Pool(backend)
+        with closing(ActorBackend(capacity.workers(config, units), capacity.gpu_share(config), config)) as backend:
+            backend.start()
+            yield Pool(backend)
 
 
-def plan(config: ClusterConfig, units: int, nodes: list[dict[str, float]]) -> tuple[int, float]:
-    """How many workers to start on nodes with these resources, and each one's share of a GPU."""
-    cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
-    share = float(gpus > 0) if config.gpus_per_worker == "auto" else config.gpus_per_worker
+@contextmanager
+def connected(config: ClusterConfig, address: str | None, modules: Sequence[str] = ()) -> Iterator[Capacity]:
+    """Uses the Ray that this process is connected to, else the one at `address`, else a private one."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield Capacity(_alive())
+        return
+    try:
+        if address is None:
+            start_local_ray()
+            yield Capacity(_alive())
+        elif PRIVATE_CLUSTER.keys() <= os.environ.keys():
+            _join(address, ())
+            yield Capacity(_alive())
+        else:
+            _join(address, ["distcl", *modules])
+            yield of_cluster(_alive, config)
+    finally:
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
 
-    def room(node: dict[str, float]) -> int:
-        by_cpu = int(node.get("CPU", 0) // config.cpus_per_worker)
-        return min(by_cpu, int(node.get("GPU", 0)) * math.floor(1 / share)) if share else by_cpu
 
-    capacity = sum(map(room, nodes))
-    count = max(1, min(capacity, units)) if config.workers == "auto" else config.workers
-    if count > capacity:
-        raise InputError(
-            f"cluster.workers: {count} with {config.cpus_per_worker} CPU and {share:g} GPU each do not fit; "
-            f"{len(nodes)} node(s) have {cpus:g} CPU and {gpus:g} GPU"
-        )
-    return count, share
-
-
-def _join(address: str) -> None:
+def current_address() -> str:
     import ray
 
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def _alive() -> list[Node]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _join(address: str, modules: Sequence[str]) -> None:
+    """The nodes get this process's own copy of the `modules`, so they need only the dependencies."""
+    if address == "local" or "://" in address:
+        raise InputError(f"--address {address}: give HOST:PORT or 'auto', from one of the cluster's nodes")
+    import ray
+
+    tops = (sys.modules[name.split(".")[0]] for name in modules)
+    paths = [str(Path(str(top.__file__)).parent if hasattr(top, "__path__") else top.__file__) for top in tops]
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+        ray.init(address=address, logging_level=logging.ERROR, runtime_env={"py_modules": paths} if paths else None)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot reach Ray at '{address}': {error}") from None
-
-
-def _disconnect() -> None:
-    if "ray" in sys.modules:
-        sys.modules["ray"].shutdown()

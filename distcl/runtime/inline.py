@@ -22,7 +22,7 @@ def threads(count: int) -> Iterator[None]:
 class InlineBackend:
     def __init__(self, device: torch.device, cpus: int = 1) -> None:
         self.workers = [0]
-        self.worker, self.cpus = Worker(device), cpus
+        self.worker = Worker(device, cpus)
         self.requests: list[Request] = []
 
     def share(self, value: Any) -> Any:
@@ -32,7 +32,7 @@ class InlineBackend:
         self.requests.append(request)
 
     def receive(self) -> list[tuple[int, Any]]:
-        with threads(self.cpus), torch.random.fork_rng(devices=[]):  # the caller's random stream is theirs
+        with threads(self.worker.cpus), torch.random.fork_rng(devices=[]):  # the caller's random stream is theirs
             return [(0, self.worker.run(self.requests.pop()))]
 
     def close(self) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -12,12 +14,14 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` builds an environment for each worker
 }
+PRIVATE_CLUSTER = QUIET | {"DISTCL_PRIVATE_CLUSTER": "1"}
+"""The environment of another process that joins this one's local Ray."""
 
 
-def start_local_ray(**options: Any) -> None:
-    """Starts a private head; `options` go to `ray.init`."""
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For starting a head."""
     with mock.patch.dict(os.environ, QUIET):
-        import ray
         from ray._private import ray_constants, services
 
         with (
@@ -26,9 +30,13 @@ def start_local_ray(**options: Any) -> None:
             # The API server asks cloud metadata addresses who hosts it, even with statistics off.
             mock.patch.object(services, "start_api_server", return_value=(None, None)),
         ):
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                **{"num_gpus": torch.cuda.device_count()} | options,  # Ray would count Apple's GPU
-            )
+            yield
+
+
+def start_local_ray(**options: Any) -> None:
+    """Starts a private head; `options` go to `ray.init`."""
+    with quiet():
+        import ray
+
+        options = {"num_gpus": torch.cuda.device_count()} | options  # Ray would count Apple's GPU
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, **options)

@@ -7,6 +7,7 @@ these and on its own arguments alone; then it does not matter where, or how ofte
 
 import itertools
 import logging
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ from distcl.runtime.worker import Invocation, Request
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 5
+SPAN_GAP_SECONDS = 0.2
 LOST = object()
 """Stands for the result of a worker that is gone."""
 
@@ -35,7 +37,7 @@ class Backend(Protocol):
     def send(self, worker: int, request: Request) -> None: ...
 
     def receive(self) -> list[tuple[int, Any]]:
-        """Waits until something happens, and returns the workers that finished, with their results."""
+        """Waits a moment for something to happen, and returns the workers that finished, with their results."""
 
     def close(self) -> None: ...
 
@@ -100,7 +102,18 @@ class _Slot:
     """What the driver knows of a worker."""
 
     call: _Call | None = None
+    since: float = 0.0
     versions: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class Span:
+    """A worker's time on units of one class, by `time.monotonic`."""
+
+    worker: int
+    work: str
+    start: float
+    stop: float
 
 
 class Pool:
@@ -110,6 +123,8 @@ class Pool:
         self.backend = backend
         self.queue: list[_Call] = []
         self.homes: dict[str, int] = {}
+        self.spans: list[Span] = []
+        self._latest: dict[int, Span] = {}
         self._slots: dict[int, _Slot] = {}
         self._ids = itertools.count()
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
@@ -172,12 +187,21 @@ class Pool:
         recipe = None if unit.id in slot.versions else unit.recipe
         missed = unit.version - slot.versions.get(unit.id, 0)
         changes = unit.journal[-missed:] if missed else []
-        slot.call, slot.versions[unit.id] = call, unit.version
+        slot.call, slot.since, slot.versions[unit.id] = call, time.monotonic(), unit.version
         self.backend.send(worker, Request(unit.id, recipe, [*changes, call.invocation], forget))
+
+    def _note(self, span: Span) -> None:
+        last = self._latest.get(span.worker)
+        if last and last.work == span.work and span.start - last.stop < SPAN_GAP_SECONDS:
+            last.stop = span.stop
+        else:
+            self._latest[span.worker] = span
+            self.spans.append(span)
 
     def _settle(self, worker: int, result: Any) -> None:
         call, self._slots[worker].call = self._slots[worker].call, None
         assert call is not None
+        self._note(Span(worker, call.unit.recipe[0].__name__, self._slots[worker].since, time.monotonic()))
         if result is not LOST:
             call.future.set(result)
             return

@@ -1,7 +1,6 @@
 """What runs on a worker: it keeps units, and calls their methods."""
 
 import os
-import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,16 +20,18 @@ class Request(NamedTuple):
 
 
 class Worker:
-    def __init__(self, device: torch.device, fetch: Callable[[Any], Any] = lambda value: value) -> None:
-        self.device = device
-        self.fetch = fetch
+    def __init__(self, device: torch.device, cpus: int, fetch: Callable[[Any], Any] = lambda value: value) -> None:
+        self.device, self.cpus, self.fetch = device, cpus, fetch
         self.units: dict[int, Any] = {}
 
     def describe(self) -> str:
-        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
-        return f"{device} on {socket.gethostname()}, pid {os.getpid()}"
+        device = "CPU"
+        if self.device.type == "cuda":
+            device = torch.cuda.get_device_name(self.device) if torch.cuda.is_available() else "no usable CUDA device"
+        return f"{device}, pid {os.getpid()}"
 
     def run(self, request: Request) -> Any:
+        torch.set_num_threads(self.cpus)
         for unit in request.forget:
             del self.units[unit]
         if request.recipe:

@@ -1,6 +1,7 @@
 """Epochs of gradient descent over labelled images."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,13 @@ def warm_cosine(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class Supervised(Loop):
     """A subclass calls `start` with its model, and may replace `loss` and `batches`."""
 
@@ -45,11 +53,10 @@ class Supervised(Loop):
             self.optimizers = [torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)]
         else:
             self.optimizers = [torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)]
-        self._epoch, self._batches = 0, self.batches(0)
+        self.epoch, self._batches = 0, self.batches(0)
         self.steps = config.epochs * len(self._batches)
-        cuda = self.device.type == "cuda"
-        self._half = cuda and config.mixed_precision and torch.cuda.is_bf16_supported(including_emulation=False)
-        if cuda and config.compile:
+        self._half = config.mixed_precision and has_bfloat16(self.device)
+        if config.compile and self.device.type == "cuda":
             model.compile()
 
     def batches(self, epoch: int) -> list[Tensor]:
@@ -63,12 +70,12 @@ class Supervised(Loop):
 
     def step(self, index: int) -> Tensor:
         epoch, position = divmod(index, len(self._batches))
-        if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self.batches(epoch)
+        if epoch != self.epoch:
+            self.epoch, self._batches = epoch, self.batches(epoch)
         rows = self._batches[position]
         rows = rows.repeat(2) if len(rows) == 1 else rows  # batch norm refuses a single value
         images = augment(pixels(self.images[rows]), self.config.augment)
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._half):
+        with torch.autocast(self.device.type, torch.bfloat16) if self._half else nullcontext():
             loss = self.loss(images.contiguous(memory_format=torch.channels_last), rows)
         descend(loss, self.optimizers[0], learning_rate(self.config, index, self.steps), self.config.clip)
         return loss

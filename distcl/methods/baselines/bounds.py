@@ -18,7 +18,5 @@ class Finetune(SingleNetwork[FinetuneConfig]):
 
 
 class Joint(Finetune):
-    sees_old_data = True
-
     def start(self) -> None:
         return None

@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import MethodConfig, Section, Share
+from distcl.settings import Chart, MethodConfig, Section, Share, method
 
 
 class ControllerConfig(Section):
@@ -19,10 +19,15 @@ class ControllerConfig(Section):
     """U: candidates in an episode, each the state of the next."""
 
 
+@method("cleas", "cleas.method:Cleas")
 class CleasConfig(MethodConfig):
     """Searches, neuron by neuron, what a task should reuse and add. It needs task ids, and never forgets."""
 
-    implementation = "distcl.methods.cleas.method:Cleas"
+    fixed = ("widths", "kernels", "head")
+    charts = (
+        Chart("Candidates' rewards", "search", ("reward",), "candidate", dots=True),
+        Chart("Reused and new neurons", r"layer \d+", ("reused", "new")),
+    )
     scenarios = ("task", "permuted", "rotated")
 
     widths: Annotated[list[PositiveInt], Field(min_length=1)] = [312, 128]

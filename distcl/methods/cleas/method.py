@@ -3,6 +3,8 @@
 import logging
 
 import numpy as np
+import torch
+from torch import nn
 
 from distcl.arrays import Tree
 from distcl.data.split import Split, Task
@@ -10,7 +12,8 @@ from distcl.methods.base import Method, in_shards
 from distcl.methods.cleas.config import CleasConfig
 from distcl.methods.cleas.controller import UNUSABLE, search
 from distcl.methods.cleas.network import Candidate, Choice, Shared
-from distcl.methods.cleas.rollouts import Numbered, Rollouts, Trained, Winner
+from distcl.methods.cleas.rollouts import Numbered, Rollouts, Winner
+from distcl.methods.cleas.trained import Trained
 from distcl.methods.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,10 @@ class Cleas(Method[CleasConfig]):
         scores = np.full((len(images), self.tasks[-1].stop), -np.inf, np.float32)
         scores[:, self.tasks[task].start : self.tasks[task].stop] = in_shards(unit, "logits", images)
         return scores
+
+    def module(self, task: int | None) -> nn.Module:
+        *earlier, own = (self.state[f"network/{index}"] for index in range((task or 0) + 1))
+        return Trained(torch.device("cpu"), self.config, self.inputs, earlier, own).module
 
     def _search(self, shared: Shared, task: Task, work: Workspace) -> Numbered:
         config = self.config

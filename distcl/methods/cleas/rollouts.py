@@ -1,4 +1,4 @@
-"""The worker's half of CLEAS: trains candidates and the winner, and runs a finished task's network."""
+"""The worker's half of CLEAS: trains candidates, and the winner."""
 
 import math
 
@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from distcl.arrays import Tree, to_torch
 from distcl.data.split import Inputs, Split
 from distcl.methods.cleas.batched import Networks
-from distcl.methods.cleas.config import CleasConfig
 from distcl.methods.cleas.network import Candidate, Shared
 from distcl.models.backbones import Standardise
 from distcl.models.classifier import infer
@@ -78,7 +77,7 @@ class Training(Loop):
             outputs = self.task.frozen.index_select(0, rows).T.contiguous()
             known = outputs.index_select(0, self.reused.flatten()).view(*self.reused.shape, len(rows))
         images = self.task.standardise(self.task.images.index_select(0, rows) / 255)
-        return self.model(_batch_last(images, self.config), known)
+        return self.model(images.transpose(0, 1) if self.config.kernels else images.flatten(1).T, known)
 
     def step(self, index: int) -> Tensor:
         size = min(self.config.batch_size, len(self.rows))
@@ -106,23 +105,3 @@ class Winner(Training):
 
     def result(self) -> Tree:
         return self.task.shared.learned(self.networks.unpack(0))
-
-
-class Trained:
-    def __init__(self, device: torch.device, config: CleasConfig, inputs: Inputs, earlier: Tree, own: Tree) -> None:
-        shared = Shared(config, inputs.shape)
-        for learned in earlier:
-            shared.commit(learned)
-        network = shared.commit(own)
-        self.device, self.config, self.standardise = device, config, Standardise(inputs).to(device)
-        self.model = Networks([network], [choice.kernel for choice in network.candidate]).to(device)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(_batch_last(self.standardise(images), self.config))[0].T
-
-    def logits(self, split: Split) -> np.ndarray:
-        return infer(self.forward, split.images, self.device).cpu().numpy()
-
-
-def _batch_last(images: Tensor, config: CleasConfig) -> Tensor:
-    return images.transpose(0, 1) if config.kernels else images.flatten(1).T

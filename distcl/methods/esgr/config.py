@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import Backbone, NetworkConfig, Section, Share, TrainConfig
+from distcl.settings import Backbone, NetworkConfig, Section, Share, TrainConfig, method
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Selection = Literal["confident", "random", "herding"]
@@ -36,7 +36,7 @@ class GeneratorConfig(Section):
 
 class RehearsalConfig(NetworkConfig):
     backbone: Backbone = "lenet"
-    """The feature extractor."""
+    """The feature extractor, or your own as `module:function`."""
     widths: list[PositiveInt] = []
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
     latent: PositiveInt = 128
@@ -49,10 +49,11 @@ class RehearsalConfig(NetworkConfig):
     """N: images of a class in a task's training set, at most; 0 is as many as the class came with."""
 
 
+@method("esgr", "esgr.method:Esgr")
 class EsgrConfig(RehearsalConfig):
     """Rehearses old classes with a generator for each, and a few real exemplars."""
 
-    implementation = "distcl.methods.esgr.method:Esgr"
+    fixed = (*RehearsalConfig.fixed, "variant", "generator.kind", "generator.width", "generator.group")
 
     variant: Literal["mix", "gens", "reals"] = "mix"
     """What stands for an old class: exemplars and generated images, or one of the two."""
@@ -81,10 +82,11 @@ class EsgrConfig(RehearsalConfig):
         return ("generators_from", "generator") if self.generators_from else None
 
 
+@method("dgr", "esgr.dgr:Dgr")
 class DgrConfig(RehearsalConfig):
     """Deep generative replay: one generator for all classes, whose samples the previous classifier labels."""
 
-    implementation = "distcl.methods.esgr.dgr:Dgr"
+    fixed = (*RehearsalConfig.fixed, "replay", "generator.kind", "generator.width")
 
     generator: GeneratorConfig = GeneratorConfig()
     real_weight: Annotated[float, Field(gt=0, lt=1)] = 0.5
@@ -102,10 +104,9 @@ class DgrConfig(RehearsalConfig):
         return 2
 
 
+@method("icarl", "esgr.icarl:Icarl")
 class IcarlConfig(RehearsalConfig):
     """iCaRL: herded exemplars, distillation, and the nearest exemplar mean."""
-
-    implementation = "distcl.methods.esgr.icarl:Icarl"
 
     dropout: Fraction = 0.0
     """Dropout before the head."""

@@ -45,6 +45,6 @@ def _rank(
     if selection == "random" or not count:
         return rng.permutation(len(images))[:count]
     if selection == "herding":
-        return herd(method.apply("features", images), count)
+        return herd(method.apply("directions", images), count)
     confidence = torch.tensor(method.apply("logits", images)).double().log_softmax(1)[:, images.labels[0]]
     return np.argsort(-confidence.numpy(), kind="stable")[:count]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from distcl.arrays import Weights
@@ -13,6 +13,7 @@ from distcl.methods.esgr.exemplars import exemplars_of, keep_exemplars
 from distcl.methods.single_network import SingleNetwork, TrainedClassifier
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
+from distcl.models.classifier import Pipeline
 from distcl.randomness import Key, numpy_rng
 from distcl.training.supervised import ClassifierTraining
 
@@ -61,11 +62,15 @@ class Icarl(SingleNetwork[IcarlConfig]):
         keep_exemplars(self, task, config.exemplars, "herding", work.key)
 
         kept = Split.join([exemplars_of(self, label) for label in range(seen)])
-        features = self.apply("features", kept)
+        features = self.apply("directions", kept)
         if "flip" in config.train.augment:
-            features = features + self.apply("features", Split(kept.images[..., ::-1].copy(), kept.labels))
+            features = features + self.apply("directions", Split(kept.images[..., ::-1].copy(), kept.labels))
         means = np.stack([features[kept.labels == label].mean(0) for label in range(seen)])
         self.state["means"] = F.normalize(torch.from_numpy(means)).numpy()
 
+    def module(self, task: int | None) -> nn.Module:
+        means = SHARPNESS * torch.tensor(self.state["means"])
+        return Pipeline(self.classifier().extractor, lambda features: F.normalize(features) @ means.T)
+
     def scores(self, images: Split, task: int | None) -> np.ndarray:
-        return SHARPNESS * np.einsum("nd,cd->nc", self.apply("features", images), self.state["means"])
+        return SHARPNESS * np.einsum("nd,cd->nc", self.apply("directions", images), self.state["means"])

@@ -10,6 +10,7 @@ from distcl.methods.evocl import probes
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
 from distcl.models.backbones import Architecture
+from distcl.models.classifier import pixels
 from distcl.models.linear import fit_drift, fit_head
 from distcl.randomness import Key, numpy_rng, reseed, seeded
 
@@ -17,19 +18,20 @@ DRIFT_RIDGE = 1e-3
 
 
 class Boundary:
-    """Where a method takes `data`, that is `config.buffer` images of each new class, and `drawn` is all probes."""
+    """In `begin` and `finish`, `data` is the new classes' images for the buffer, and `drawn` all classes' probes."""
 
     def __init__(self, device: torch.device, key: Key, config: EvoCLConfig, architecture: Architecture) -> None:
         self.device, self.key, self.config, self.architecture = device, key, config, architecture
 
     def describe(self, data: Split) -> list[Tree]:
         reseed(self.device, *self.key, "describe", int(data.labels[0]))
-        images = torch.tensor(data.images, device=self.device) / 255
+        images = pixels(torch.tensor(data.images, device=self.device))
         return probes.describe(images, self.config.probes.clusters, self.config.probes.rank)
 
     def draw(self, labelled: tuple[int, list[Tree]], count: int) -> Split:
         label, mixture = labelled
-        return Split.of(probes.draw(mixture, count, numpy_rng(*self.key, "draw", label), self.device), label)
+        drawn = probes.draw(mixture, count, numpy_rng(*self.key, "draw", label), self.device)
+        return Split.of(to_numpy(drawn if self.config.pretrained else drawn.clamp(0, 1).mul(255).round().byte()), label)
 
     def begin(self, network: Weights, buffer: Tree, data: Split, drawn: Split) -> Weights:
         """The parents' common start: the previous extractor, an identity adapter and a new head."""

@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import NetworkConfig, Section, TrainConfig
+from distcl.settings import Chart, Section, TrainConfig, TrunkConfig, method
 
 
 class MutationConfig(Section):
@@ -11,7 +11,7 @@ class MutationConfig(Section):
     """Noise at a task's start: relative to a layer's output if steered, else for each weight."""
     final: PositiveFloat = 0.2
     """Share of `sigma` that is left at the task's end; it falls linearly."""
-    first_layer: NonNegativeFloat = 0.25
+    first_layer: NonNegativeFloat = 0.6
     """Factor on `sigma` for the extractor's first layer."""
     head: NonNegativeFloat = 0.5
     """Factor on `sigma` for the head."""
@@ -34,34 +34,36 @@ class ProbeConfig(Section):
     """Probes drawn for a task, over all classes; each class gets 32 at least."""
 
 
-class EvoCLConfig(NetworkConfig):
+@method("evocl", "evocl.method:EvoCL")
+class EvoCLConfig(TrunkConfig):
     """Evolves the extractor, a feature adapter and the head, without gradients."""
 
-    implementation = "distcl.methods.evocl.method:EvoCL"
+    fixed = (*TrunkConfig.fixed, "probes")
+    charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation"),)
 
-    backbone: Literal["mlp", "convnet"] = "mlp"
-    """The feature extractor."""
+    backbone: Literal["mlp", "convnet", "insert"] = "mlp"
+    """The feature extractor; `insert` is a residual MLP before a `pretrained` ViT's last feed-forward part."""
     widths: list[PositiveInt] = [512]
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
-    latent: PositiveInt = 48
+    latent: PositiveInt = 128
     """Size of a feature vector."""
-    train: TrainConfig = TrainConfig(epochs=3, lr=3e-3)
+    train: TrainConfig = TrainConfig(epochs=2, lr=2e-2)
     """The first task, which is learned by gradient descent."""
     parents: Annotated[int, Field(ge=1, le=1024)] = 16
     """μ: the individuals that survive a generation."""
     offspring: Annotated[int, Field(ge=1, le=2**20)] = 128
     """λ: the children of a generation."""
-    generations: PositiveInt = 400
+    generations: PositiveInt = 200
     """Generations a task."""
     epochs: NonNegativeInt = 0
     """If not 0, evolve for this many passes over the task's images in place of `generations`."""
     batch_size: Annotated[int, Field(ge=2)] = 128
     """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
-    chunk: PositiveInt = 12
+    chunk: PositiveInt = 8
     """Individuals scored in one batched pass. Raise it on a GPU."""
     mutation: MutationConfig = MutationConfig()
     probes: ProbeConfig = ProbeConfig()
-    buffer: PositiveInt = 512
+    buffer: PositiveInt = 1024
     """K: the features kept of each class."""
     adapter_width: PositiveInt = 16
     """Hidden size of the adapter."""
@@ -71,7 +73,7 @@ class EvoCLConfig(NetworkConfig):
     """Score individuals on old classes too: the adapted buffer, and probes."""
     refit: bool = True
     """Fit the head before and after evolving, and the buffer's drift after it; else keep what evolved."""
-    head_penalty: NonNegativeFloat = 1e-3
+    head_penalty: NonNegativeFloat = 2e-4
     """Penalty on the squared weights of a fitted head."""
     freeze_extractor: bool = False
     """Keep the first task's extractor."""
@@ -81,9 +83,11 @@ class EvoCLConfig(NetworkConfig):
     """Peak learning rate of `optimizer: sgd`."""
 
     @model_validator(mode="after")
-    def _steering_needs_probes(self) -> Self:
+    def _consistent(self) -> Self:
         if self.mutation.steer and not self.probes.clusters:
             raise ValueError("mutation.steer needs probes: set it to false, or probes.clusters above 0")
+        if self.backbone == "insert" and not (self.pretrained and len(self.widths) == 1):
+            raise ValueError("backbone 'insert' needs a pretrained ViT, and one hidden size in widths")
         return self
 
     @property

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Weights, load_weights
+from distcl.arrays import Weights, load_weights, weights_of
 from distcl.data.split import Split
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
@@ -56,6 +56,9 @@ class FirstTask(Supervised):
         config: TrainConfig,
         architecture: Architecture,
         classes: int,
+        given: Weights,
     ) -> None:
         super().__init__(device, key)
-        self.start(Individual(architecture, classes), data, config)
+        individual = Individual(architecture, classes)
+        load_weights(individual, weights_of(individual) | given)
+        self.start(individual, data, config)

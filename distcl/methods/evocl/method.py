@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
+from torch import nn
 
 from distcl.arrays import Tree, Weights
 from distcl.data.split import Split, Task
-from distcl.methods.base import Method, in_shards
+from distcl.methods.base import TRUNK, Method, in_shards
 from distcl.methods.evocl.boundary import Boundary
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.descent import Descent
@@ -50,7 +51,7 @@ class EvoCL(Method[EvoCLConfig]):
             drawn = Split.join(boundary.map("draw", mixtures, max(32, config.probes.draws // len(mixtures))))
 
         if previous is None:
-            arguments = task.train, config.train, self.architecture, task.classes.stop
+            arguments = task.train, config.train, self.architecture, task.classes.stop, self._given()
             best = work.train("first task", FirstTask, *arguments).result()
         else:
             best = boundary.call("begin", previous, buffer, kept, drawn).result()
@@ -65,12 +66,23 @@ class EvoCL(Method[EvoCLConfig]):
                 best = self._improve(best, Split.join([task.train, drawn]), past, work)
         self.state |= boundary.call("finish", previous, best, buffer, kept, drawn).result()
 
+    def _given(self) -> Weights:
+        """The extractor's pretrained weights."""
+        if self.config.backbone != "insert":
+            return {}
+        from distcl.models.pretrained import last_feed_forward
+
+        return {f"extractor.2.{name}": value for name, value in last_feed_forward(self.state[TRUNK]).items()}
+
     def _improve(self, start: Weights, data: Split, past: Tree, work: Workspace) -> Weights:
         generations = self.config.generations_for(past["real"])
         arguments = self.config, self.architecture, data, past, generations
         if self.config.optimizer == "sgd":
             return work.train("descent", Descent, *arguments, start).result()
         return evolve(self.pool.host(Population, work.key, *arguments), self.config, start, generations, work)
+
+    def module(self, task: int | None) -> nn.Module:
+        return Individual.of(self.architecture, self.state["network"], torch.device("cpu"))
 
     def scores(self, images: Split, task: int | None) -> np.ndarray:
         return in_shards(self.hosted("network", Trained, self.architecture), "logits", images)

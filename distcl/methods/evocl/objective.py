@@ -12,7 +12,8 @@ from distcl.arrays import Tree, to_torch
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.models.backbones import Architecture, Standardise
+from distcl.models.backbones import Architecture
+from distcl.models.classifier import pixels
 
 PARTS = ("current", "past", "mse")
 
@@ -34,15 +35,15 @@ class Objective:
     def __init__(
         self, device: torch.device, config: EvoCLConfig, architecture: Architecture, data: Split, past: Tree
     ) -> None:
-        self.device, self.config, self.convolutional = device, config, architecture.backbone != "mlp"
-        self.standardise = Standardise(architecture.inputs).to(device)
+        self.device, self.config = device, config
+        previous = Individual.of(architecture, past["network"], device)
+        self.first_stage, self.last_stage = previous.extractor[0], previous.extractor[-1]
         self.real, self.old_probes = past["real"], past["old_probes"]
         self.old, self.seen = len(past["network"]["head.bias"]), int(data.labels.max()) + 1
         buffer = to_torch(past["buffer"], device)
         self.images = torch.tensor(data.images, device=device)
         self.labels = torch.cat([torch.tensor(data.labels, device=device), buffer["labels"]])
-        features = Individual.of(architecture, past["network"], device).embed(data)
-        self.previous = torch.cat([features, buffer["features"].float()])
+        self.previous = torch.cat([previous.embed(data), buffer["features"].float()])
 
     def batch(self, rng: np.random.Generator) -> Batch:
         """All classes weigh alike. Half of the new classes' images are probes, or being one would mark the old."""
@@ -55,8 +56,8 @@ class Objective:
         spans = [(0, self.real), (boundary, images), (self.real, boundary), (images, len(self.labels))]
         drawn = np.concatenate([rng.integers(*span, count) for span, count in zip(spans, counts) if count])
         rows = torch.from_numpy(drawn).to(self.device)
-        pixels = self.standardise(self.images.index_select(0, rows[:size]) / 255)
-        return Batch(pixels, self.previous[rows].T.contiguous(), self.labels[rows], counts[0] + counts[1])
+        inputs = self.first_stage(pixels(self.images.index_select(0, rows[:size])))
+        return Batch(inputs, self.previous[rows].T.contiguous(), self.labels[rows], counts[0] + counts[1])
 
     def losses(self, matrices: list[Tensor], batch: Batch, first: Tensor | None = None) -> Tensor:
         """[individuals, 3]: the `PARTS`, weighted so that their sum is the loss.
@@ -79,7 +80,7 @@ class Objective:
     def _extract(self, matrices: list[Tensor], batch: Batch, first: Tensor | None, count: int) -> Tensor:
         if self.config.freeze_extractor:
             return batch.previous[:, : len(batch.images)].expand(count, -1, -1)
-        if self.convolutional:
+        if self.config.backbone == "convnet":
             return _unit(affine(matrices[-1], _convolve(matrices[:-1], batch.images)))
         if first is None:
             first, matrices = (
@@ -88,6 +89,8 @@ class Objective:
             )
         for matrix in matrices:
             first = affine(matrix, first.relu_())
+        if self.config.backbone == "insert":
+            first = self.last_stage(first.mT + batch.images).mT
         return _unit(first)
 
 

@@ -19,6 +19,7 @@ from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Batch, Objective
 from distcl.methods.evocl.space import Layer, Space, survey
 from distcl.models.backbones import Architecture
+from distcl.models.classifier import pixels
 from distcl.randomness import Key, numpy_rng
 
 NOISE_TABLE = 2**21
@@ -55,7 +56,7 @@ class Population:
         probes, objective = None, self.objective
         if self.config.mutation.steer:
             rows = numpy_rng(*self.key, "steer").permutation(np.arange(objective.real, len(objective.images)))
-            probes = objective.images[rows[:STEERING_PROBES]] / 255, objective.labels[rows[:STEERING_PROBES]]
+            probes = pixels(objective.images[rows[:STEERING_PROBES]]), objective.labels[rows[:STEERING_PROBES]]
         individual = Individual.of(self.architecture, weights, self.device)
         return {"space": survey(individual, self.config, probes), "parents": None}
 
@@ -110,7 +111,7 @@ class Population:
     def _first_layer(self, batch: Batch, generation: int) -> Callable[[Tensor, Tensor], Tensor] | None:
         """All individuals give an MLP's first layer the same input, so its matrix is never built for a child."""
         layer, rank = self.space.layers[0], self.config.mutation.rank
-        if self.objective.convolutional or self.config.freeze_extractor or (layer.basis is None and not rank):
+        if self.config.backbone == "convnet" or self.config.freeze_extractor or (layer.basis is None and not rank):
             return None
         inputs = F.pad(batch.images.flatten(1), (0, 1), value=1).T
         parents, sigma = self.space.genes(self.parents)[0], self._sigma(layer, generation)

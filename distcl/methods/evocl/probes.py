@@ -29,15 +29,15 @@ def describe(images: Tensor, clusters: int, rank: int) -> list[Tree]:
     return to_numpy(mixture)
 
 
-def draw(mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device) -> np.ndarray:
-    """uint8 [count, C, H, W], in random order."""
+def draw(mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device) -> Tensor:
+    """[count, C, H, W]"""
     sizes = np.array([gaussian["count"] for gaussian in mixture])
     drawn = []
     for gaussian, share in zip(to_torch(mixture, device), rng.multinomial(count, sizes / sizes.sum())):
         noise = torch.tensor(rng.standard_normal((share, len(gaussian["axes"])), np.float32), device=device)
         offsets = SPREAD * noise @ gaussian["axes"].float()
         drawn.append(gaussian["mean"] + offsets.view(share, *gaussian["mean"].shape))
-    return rng.permutation(torch.cat(drawn).clamp_(0, 1).mul_(255).round_().byte().cpu().numpy())
+    return torch.cat(drawn)
 
 
 def _k_means(points: Tensor, count: int, rounds: int = 12) -> Tensor:

@@ -2,16 +2,21 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from distcl.settings import Backbone, NetworkConfig, Share, TrainConfig
+from distcl.settings import Backbone, Chart, Share, TrainConfig, TrunkConfig, method
 
 
-class SeedConfig(NetworkConfig):
+@method("seed", "seed.method:Seed")
+class SeedConfig(TrunkConfig):
     """An ensemble of experts; each task trains the one that tells its classes apart best."""
 
-    implementation = "distcl.methods.seed.method:Seed"
+    fixed = (*TrunkConfig.fixed, "experts", "shared", "covariance", "final_relu")
+    charts = (
+        Chart("The expert that learned each task", "selection", ("expert",), dots=True),
+        Chart("Each expert's divergence between the new classes", r"expert \d+", ("divergence",), dots=True),
+    )
 
     backbone: Backbone = "resnet20"
-    """The feature extractor."""
+    """The feature extractor, or your own as `module:function`."""
     experts: PositiveInt = 5
     """K: the first K tasks each train a new expert."""
     train: TrainConfig = TrainConfig(epochs=10, lr=3e-3, weight_decay=0.05, augment=["crop"])

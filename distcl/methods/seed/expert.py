@@ -108,7 +108,8 @@ class Expert:
         return self.scorer(self.cache[images.id]).cpu().numpy()
 
     def _fit(self, data: Split) -> tuple[Tensor, Gaussians]:
-        views = [self.network, lambda images: self.network(images.flip(3))][: 1 + self.config.mirror]
+        mirror = self.config.mirror and not self.config.pretrained
+        views = [self.network, lambda images: self.network(images.flip(3))][: 1 + mirror]
         features = torch.cat([infer(view, data.images, self.device) for view in views])
         labels = torch.tensor(data.labels, device=self.device).repeat(len(views))
         return features, Gaussians.fit(features, labels, self.config.shrinkage, self.config.covariance)

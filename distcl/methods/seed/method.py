@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from distcl.arrays import Weights
 from distcl.data.split import Split, Task
@@ -15,6 +17,8 @@ from distcl.methods.seed.config import SeedConfig
 from distcl.methods.seed.expert import Blueprint, Expert, ExpertTraining
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
+from distcl.models.classifier import Pipeline
+from distcl.models.gaussians import Gaussians, Scorer
 from distcl.randomness import numpy_rng, seeded
 from distcl.runtime.pool import Future, Unit
 
@@ -62,10 +66,20 @@ class Seed(Method[SeedConfig]):
                 )
 
     def scores(self, images: Split, task: int | None) -> np.ndarray:
-        experts = range(min(len(self.tasks) if task is None else task + 1, self.config.experts))
+        experts, classes = self._voters(task)
         likelihoods = self.pool.gather([self._expert(k).call("log_likelihoods", images) for k in experts])
-        classes = range(self.tasks[-1].stop) if task is None else self.tasks[task]
-        return vote(likelihoods, classes, self.config.temperature)
+        return vote([torch.tensor(each) for each in likelihoods], classes, self.config.temperature).numpy()
+
+    def module(self, task: int | None) -> nn.Module:
+        experts, classes = self._voters(task)
+        scorers = [Scorer(Gaussians(*map(torch.tensor, self.state[f"gaussians/{k}"]))) for k in experts]
+        members = SideBySide(Pipeline(self.blueprint.build(self._weights(k)), scorers[k].at_once) for k in experts)
+        return Pipeline(members, lambda likelihoods: vote(likelihoods, classes, self.config.temperature))
+
+    def _voters(self, task: int | None) -> tuple[range, range]:
+        """The experts that know the classes in question, and those classes."""
+        experts = range(min(len(self.tasks) if task is None else task + 1, self.config.experts))
+        return experts, range(self.tasks[-1].stop) if task is None else self.tasks[task]
 
     def _train_new(self, task: Task, work: Workspace) -> Future:
         start: Weights = {}
@@ -101,17 +115,25 @@ class Seed(Method[SeedConfig]):
         return unit
 
 
-def vote(likelihoods: Sequence[np.ndarray], classes: range, temperature: float) -> np.ndarray:
+class SideBySide(nn.ModuleList):
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return [member(images) for member in self]
+
+
+def vote(likelihoods: Sequence[Tensor], classes: range, temperature: float) -> Tensor:
     """The log of each class's mean probability over the experts that know it; −∞ outside `classes`.
 
     An expert's log-likelihoods [N, known] are for the last classes seen; the first expert knows them all.
     """
-    count, seen = likelihoods[0].shape
-    total, voters = torch.full((count, seen), -torch.inf), torch.zeros(seen)
+    seen = likelihoods[0].shape[1]
+    ballots, voters = [], torch.zeros(len(classes))
     for known in likelihoods:
         first = seen - known.shape[1]
-        shared = slice(max(first, classes.start), classes.stop)
-        logits = torch.tensor(known[:, shared.start - first : shared.stop - first]) / temperature
-        total[:, shared] = total[:, shared].logaddexp(logits.log_softmax(1))
-        voters[shared] += 1
-    return (total - voters.clamp(min=1).log()).numpy()
+        unknown = max(0, first - classes.start)
+        logits = known[:, classes.start + unknown - first : classes.stop - first] / temperature
+        ballots.append(F.pad(logits.log_softmax(1), (unknown, 0), value=-torch.inf))
+        voters = voters + (torch.arange(len(classes)) >= unknown)
+    stacked = torch.stack(ballots)
+    most = stacked.amax(0)
+    mean = most + ((stacked - most).exp().sum(0) / voters).log()
+    return F.pad(mean, (classes.start, seen - classes.stop), value=-torch.inf)

@@ -6,7 +6,7 @@ occasional line anywhere else.
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.table import Table
+from rich.text import Text
 
-from distcl.report import wording
+from distcl.reporting import wording
+from distcl.reporting.compare import HEADINGS, Comparison
 
 LINE_SECONDS = 15
 
@@ -95,7 +97,7 @@ def showing_progress() -> Iterator[None]:
             yield
         return
     columns = (
-        TextColumn("{task.description}"),
+        TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TextColumn("{task.fields[left]}"),
@@ -105,11 +107,24 @@ def showing_progress() -> Iterator[None]:
         yield
 
 
-def print_summary(summary: dict[str, Any], folder: Path) -> None:
-    table = Table(summary["method"], box=box.SIMPLE_HEAD)
-    for heading in ("Test", "Validation"):
-        table.add_column(heading, justify="right")
-    for row in wording.figures(summary):
-        table.add_row(*row)
-    Console().print(table)
-    print(wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, heading in enumerate(headings):
+        table.add_column(Text(heading), justify="right" if position else "left")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=1000).print(table)  # a terminal would otherwise cut figures short
+
+
+def print_summary(summary: dict[str, Any], folder: str) -> None:
+    print_table([summary["method"], "Test", "Validation"], wording.figures(summary))
+    print("", wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")
+    if summary["final_accuracy"] is None:
+        print("The earlier tasks' test images are not kept: `distcl evaluate` measures all classes.")
+
+
+def print_comparison(comparison: Comparison) -> None:
+    for title, rows in comparison.tables.items():
+        print(title)
+        print_table(HEADINGS, [row.cells() for row in rows])
+        print()

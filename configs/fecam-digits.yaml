@@ -1,0 +1,5 @@
+# FeCAM on the bundled digits, offline
+data: {source: digits}
+method:
+  name: fecam
+  train: {epochs: 20}

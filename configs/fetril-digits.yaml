@@ -1,0 +1,5 @@
+# FeTrIL on the bundled digits, offline
+data: {source: digits}
+method:
+  name: fetril
+  train: {epochs: 20}

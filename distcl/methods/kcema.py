@@ -1,0 +1,97 @@
+"""Instance-incremental learning, based on KC-EMA (Nie et al., arXiv 2406.03065). Its formulas are reconstructed."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from distcl.arrays import Tree, Weights, weights_of
+from distcl.data.split import Split, Task
+from distcl.methods.baselines.config import KcEmaConfig
+from distcl.methods.single_network import SingleNetwork
+from distcl.methods.workspace import Workspace
+from distcl.models.backbones import Architecture, Standardise
+from distcl.models.classifier import Classifier
+from distcl.randomness import Key
+from distcl.training.supervised import ClassifierTraining, Supervised
+
+
+class Phase(Supervised):
+    def __init__(
+        self,
+        device: torch.device,
+        key: Key,
+        config: KcEmaConfig,
+        architecture: Architecture,
+        data: Split,
+        weights: Weights,
+    ) -> None:
+        super().__init__(device, key)
+        self.method, self.student = config, Classifier(architecture, len(weights["head.bias"])).inherit(weights)
+        self.teacher = copy.deepcopy(self.student).eval().requires_grad_(False)
+        self.scale = Standardise(architecture.inputs)
+        pair = nn.ModuleList([self.student, self.teacher, self.scale])
+        pair.register_buffer("right", torch.zeros(config.finetune.epochs, 2))  # so that checkpoints keep it
+        self.start(pair, data, config.finetune)
+
+    def loss(self, images: Tensor, rows: Tensor) -> Tensor:
+        labels, logits, advice = self.labels[rows], self.student(images).float(), self.teacher(images).float()
+        right = torch.stack([advice, logits.detach()]).argmax(2) == labels
+        self.model.get_buffer("right")[self.epoch] += right.sum(1) / len(self.labels)
+        loss = F.cross_entropy(logits, fuse(labels, advice) if self.method.fused_labels else labels)
+        if not self.method.dust:
+            return loss
+        dusted = dust(self.scale(images), self.method.dust) * self.scale.std + self.scale.mean
+        imitation = F.cross_entropy(self.student.eval()(dusted).float(), self.teacher(dusted).float().softmax(1))
+        self.student.train()  # batch norm's statistics never see the dust
+        return loss + self.method.dust_weight * imitation
+
+    def step(self, index: int) -> Tensor:
+        loss, config = super().step(index), self.method
+        epoch, position = divmod(index + 1, self.steps // config.finetune.epochs)
+        if config.average == "plain":
+            self._merge(config.momentum)
+        elif config.average == "intermittent" and not position:
+            self._merge(teacher_share(config, epoch))
+        return loss
+
+    def result(self) -> Tree:
+        kept = self.student if self.method.average == "none" else self.teacher
+        return {"network": weights_of(kept), "accuracy": self.model.get_buffer("right").tolist()}
+
+    def _merge(self, share: float) -> None:
+        for kept, learned in zip(self.teacher.state_dict().values(), self.student.state_dict().values()):
+            if kept.is_floating_point():
+                kept.lerp_(learned, 1 - share)
+
+
+def fuse(labels: Tensor, advice: Tensor) -> Tensor:
+    """The mean of the one-hot label and the teacher's probabilities."""
+    return advice.softmax(1).scatter_add(1, labels[:, None], torch.ones_like(advice[:, :1])) / 2
+
+
+def dust(standardised: Tensor, deviation: float) -> Tensor:
+    """Adds noise, then gives each image's channels a mean of 0 and a variance of 1 again."""
+    noisy = standardised + deviation * torch.randn_like(standardised)
+    return F.layer_norm(noisy, noisy.shape[2:])
+
+
+def teacher_share(config: KcEmaConfig, epoch: int) -> float:
+    """α after an epoch, counted from 1. It is 1 where there is no merge."""
+    if epoch <= config.freeze or epoch % config.interval:
+        return 1.0
+    return min(config.momentum, config.warm_up / (epoch + config.warm_up))
+
+
+class KcEma(SingleNetwork[KcEmaConfig]):
+    def learn(self, task: Task, work: Workspace) -> None:
+        if not self.tasks:
+            arguments = task.train, self.config.train, self.architecture, task.classes.stop, None
+            self.state["network"] = work.train("base", ClassifierTraining, *arguments).result()
+            return
+        phase = work.train("student", Phase, self.config, self.architecture, task.train, self.state["network"]).result()
+        self.state["network"] = phase["network"]
+        for epoch, accuracies in enumerate(phase["accuracy"]):
+            for name, value in zip(("teacher", "student"), accuracies):
+                work.record("accuracy", name, value, epoch)

@@ -1,0 +1,89 @@
+"""One ONNX file: uint8 images [N, H, W, C] of any size in, each class's probability out."""
+
+import json
+import logging
+import warnings
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor, nn
+
+from distcl.data.distortions import Distortion
+from distcl.data.images import Frame
+from distcl.methods.base import TRUNK
+from distcl.model import Model
+
+OPSET = 18
+
+
+class Whole(nn.Module):
+    """From framed images [N, C, H, W], 0 to 255, to the probabilities of `classes`."""
+
+    def __init__(self, model: Model, task: int | None, classes: range) -> None:
+        super().__init__()
+        config, (_, height, width) = model.config, model.frame.shape
+        self.distortion = Distortion(config.scenario.kind, config.seed, task or 0, height, width)
+        self.trunk: nn.Module = nn.Identity()
+        if TRUNK in model.method.state:
+            from distcl.models.pretrained import Trunk
+
+            self.trunk = Trunk(model.method.state[TRUNK])
+        self.network, self.classes = model.method.module(task), classes
+
+    def forward(self, framed: Tensor) -> Tensor:
+        logits = self.network(self.trunk(self.distortion(framed.round().clamp(0, 255)) / 255))
+        own = logits if logits.shape[1] == len(self.classes) else logits[:, self.classes.start : self.classes.stop]
+        return own.softmax(1)
+
+
+def to_onnx(model: Model, task: int | None) -> bytes:
+    model.check_task(task)
+    classes = range(len(model.classes)) if task is None else model.method.tasks[task]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            Whole(model, task, classes).eval(),
+            (torch.zeros(2, *model.frame.shape),),
+            input_names=["framed"],
+            output_names=["probabilities"],
+            dynamic_shapes=[{0: "N"}],
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    exported = program.model_proto
+    _add_framing(exported.graph, model.frame)
+    for node in exported.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    helper.set_model_props(exported, {"classes": json.dumps([model.classes[label] for label in classes])})
+    return bytes(exported.SerializeToString())
+
+
+def _add_framing(graph: onnx.GraphProto, frame: Frame) -> None:
+    """Scales and crops about the centre, as `images.decode` does."""
+    channels, *size = frame.shape
+    scaled = [round(side / frame.crop) for side in size]
+    for name, sides in (("scaled_size", scaled), ("framed_size", size)):
+        graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [2], sides))
+    resize = {"mode": "cubic", "cubic_coeff_a": -0.5} if frame.filter == "bicubic" else {"mode": "linear"}
+    nodes = [
+        helper.make_node("Transpose", ["images"], ["planes"], perm=[0, 3, 1, 2]),
+        helper.make_node("Cast", ["planes"], ["floats"], to=TensorProto.FLOAT),
+        helper.make_node(
+            "Resize",
+            ["floats", "", "", "scaled_size"],
+            ["scaled"],
+            axes=[2, 3],
+            antialias=1,
+            exclude_outside=1,
+            keep_aspect_ratio_policy="not_smaller",
+            **resize,  # type: ignore[arg-type]
+        ),
+        helper.make_node("CenterCropPad", ["scaled", "framed_size"], ["framed"], axes=[2, 3]),
+        *graph.node,
+    ]
+    del graph.node[:], graph.input[:]
+    graph.node.extend(nodes)
+    graph.input.append(helper.make_tensor_value_info("images", TensorProto.UINT8, ["N", "H", "W", channels]))

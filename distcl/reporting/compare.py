@@ -1,0 +1,163 @@
+"""Compares finished runs: a table for each protocol, with a row for each group of seeds."""
+
+import csv
+import io
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distcl.reporting import wording
+from distcl.reporting.outputs import as_text, parquet_bytes
+from distcl.store.folder import RunFolder
+
+FIGURES = {"final_accuracy": "Final", "average_incremental_accuracy": "Average", "forgetting": "Forgetting"}
+COSTS = ("seconds", "parameters", "stored_bytes")
+HEADINGS = ["Run", "Seeds", *FIGURES.values(), "Val. final", "Val. average", "Time", "Parameters", "Stored bytes"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    config: dict[str, Any]
+    """By dotted key."""
+    summary: dict[str, Any]
+    label: str = ""
+
+    @staticmethod
+    def read(folder: RunFolder, label: str = "") -> "Entry":
+        return Entry(dict(flatten(folder.config().model_dump())), folder.read_json("summary.json"), label)
+
+    def settings(self, *sections: str) -> dict[str, str]:
+        chosen = {key: value for key, value in self.config.items() if key.split(".")[0] in sections}
+        return {
+            key: str(value) for key, value in chosen.items() if not key.endswith("_from")
+        }  # a loan changes no result
+
+    def value(self, key: str) -> float | None:
+        figures = self.summary["validation"] if key.startswith("validation_") else self.summary
+        return figures[key.removeprefix("validation_")]
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    entries: list[Entry]
+
+    def statistics(self, key: str) -> tuple[float | None, float | None]:
+        """The mean, and the sample standard deviation if there are several seeds."""
+        values = [value for entry in self.entries if (value := entry.value(key)) is not None]
+        if len(values) < len(self.entries):
+            return None, None
+        return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+    def figure(self, key: str) -> str:
+        mean, deviation = self.statistics(key)
+        return "–" if mean is None else f"{100 * mean:.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
+
+    def cells(self) -> list[str]:
+        seconds, *sizes = (self.statistics(key)[0] or 0 for key in COSTS)
+        keys = [*FIGURES, "validation_final_accuracy", "validation_average_incremental_accuracy"]
+        costs = [wording.duration(seconds), *(f"{size:,.0f}" for size in sizes)]
+        return [self.label, str(len(self.entries)), *map(self.figure, keys), *costs]
+
+
+class Comparison:
+    SUFFIXES = (".html", ".md", ".csv", ".tex", ".parquet")
+
+    def __init__(self, entries: list[Entry]) -> None:
+        protocols = _grouped(entries, lambda entry: entry.settings("data", "scenario"))
+        self.tables: dict[str, list[Row]] = {}
+        """By their protocol's description; the best final accuracy comes first."""
+        for alike in protocols:
+            first = alike[0]
+            title = f"{first.config['data.source']}: {wording.protocol(first.summary)}"
+            rivals = [group[0] for group in protocols if group[0].config["data.source"] == first.config["data.source"]]
+            title = "; ".join([title, *_differences(first, rivals, "data", "scenario")])
+            self.tables[title] = sorted(_rows(alike), key=lambda row: -(row.statistics("final_accuracy")[0] or 0))
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.tables.values() for row in rows]
+
+    def records(self) -> list[dict[str, Any]]:
+        """Fractions from 0 to 1; each figure's deviation is under its name with `_std`."""
+        records = []
+        for protocol, rows in self.tables.items():
+            for row in rows:
+                record: dict[str, Any] = {"protocol": protocol, "run": row.label, "seeds": len(row.entries)}
+                for key in [*FIGURES, *(f"validation_{key}" for key in FIGURES), *COSTS]:
+                    record[key], record[f"{key}_std"] = row.statistics(key)
+                records.append(record)
+        return records
+
+    def render(self, suffix: str) -> bytes:
+        if suffix == ".parquet":
+            return parquet_bytes(self.records())
+        if suffix == ".html":
+            from distcl.reporting.page import comparison_page
+
+            return comparison_page(self).encode()
+        return {".md": self.markdown, ".csv": self.csv, ".tex": self.latex}[suffix]().encode()
+
+    def markdown(self) -> str:
+        def escape(text: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&#])", r"\\\1", text)
+
+        return "\n".join(
+            f"{escape(title)}\n\n" + wording.markdown_table(HEADINGS, [[*map(escape, row.cells())] for row in rows])
+            for title, rows in self.tables.items()
+        )
+
+    def csv(self) -> str:
+        text, records = io.StringIO(), self.records()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(records[0])
+        writer.writerows([as_text(v) if isinstance(v, str) else v for v in record.values()] for record in records)
+        return text.getvalue()
+
+    def latex(self) -> str:
+        """Needs the booktabs package."""
+        words = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+        special = {c: rf"\text{word}{{}}" for c, word in words.items()} | {c: f"\\{c}" for c in "&%$#_{}"}
+        escapes = str.maketrans(special | {"±": r"$\pm$", "–": "--", "[": "{[}"})
+        lines = []
+        for title, rows in self.tables.items():
+            head, *body = (
+                " & ".join(c.translate(escapes) for c in cells) + r" \\"
+                for cells in [HEADINGS, *(r.cells() for r in rows)]
+            )
+            lines += [r"\begin{table}", rf"\caption{{{title.translate(escapes)}}}"]
+            lines += [rf"\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}", r"\toprule", head, r"\midrule", *body]
+            lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+        return "\n".join(lines)
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def _grouped(entries: list[Entry], key: Callable[[Entry], Any]) -> list[list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[repr(key(entry))].append(entry)
+    return list(groups.values())
+
+
+def _rows(entries: list[Entry]) -> Iterator[Row]:
+    groups = _grouped(entries, lambda entry: entry.settings("method"))
+    for group in groups:
+        first = group[0]
+        label = first.label
+        if not label or sum(other[0].label == label for other in groups) > 1:
+            rivals = [other[0] for other in groups if other[0].config["method.name"] == first.config["method.name"]]
+            label = " ".join([first.config["method.name"], *_differences(first, rivals, "method")])
+        yield Row(label, list({entry.config["seed"]: entry for entry in group}.values()))  # a seed counts once
+
+
+def _differences(entry: Entry, rivals: list[Entry], *sections: str) -> list[str]:
+    others = [rival.settings(*sections) for rival in rivals]
+    differing = {k: v for k, v in entry.settings(*sections).items() if any(other.get(k) != v for other in others)}
+    return [f"{key.removeprefix('method.')}={value}" for key, value in differing.items()]

@@ -1,0 +1,78 @@
+"""Self-contained HTML pages: one about a run, and one that compares runs."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from distcl.config import Config
+from distcl.reporting import plots, wording
+from distcl.reporting.compare import HEADINGS, Comparison
+
+TABLE_CLASSES = 20
+"""With more, the confusion matrix is a picture, and its largest cells a list."""
+
+
+def grid_png(images: np.ndarray) -> bytes:
+    """uint8 [rows, columns, C, H, W] as one picture."""
+    rows, columns, channels, height, width = images.shape
+    sheet = images.transpose(0, 3, 1, 4, 2).reshape(rows * height, columns * width, channels)
+    buffer = io.BytesIO()
+    Image.fromarray(sheet[..., 0] if channels == 1 else sheet).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def run_page(
+    config: Config,
+    summary: dict[str, Any],
+    metrics: list[list[Any]],
+    timeline: list[list[Any]],
+    pictures: dict[str, np.ndarray],
+) -> str:
+    """`pictures`: for each name, some images of every class."""
+    curves = {"test": [summary["incremental_accuracy"]], "validation": [summary["validation"]["incremental_accuracy"]]}
+    charts = {
+        "Accuracy after each task": plots.accuracy_curves({k: v for k, v in curves.items() if v[0][0] is not None})
+    }
+    charts |= {chart.title: svg for chart in config.method.charts if (svg := plots.metric_chart(chart, metrics))}
+    if timeline:
+        charts["What each worker did"] = plots.timeline(timeline)
+    strips = {name: [grid_png(row[None]) for row in grid] for name, grid in pictures.items()}
+    large = _large_confusion(summary) if len(summary["classes"]) > TABLE_CLASSES else None
+    return _render("run", summary=summary, config=config, charts=charts, pictures=strips, large=large)
+
+
+def comparison_page(comparison: Comparison) -> str:
+    charts = {
+        title: plots.accuracy_curves(
+            {row.label: [e.summary["incremental_accuracy"] for e in row.entries] for row in rows}
+        )
+        for title, rows in comparison.tables.items()
+    }
+    return _render("comparison", tables=comparison.tables, charts=charts, headings=HEADINGS)
+
+
+def _large_confusion(summary: dict[str, Any]) -> dict[str, Any]:
+    counts, classes = np.array(summary["confusion_matrix"]), summary["classes"]
+    shade = np.sqrt(counts / counts.sum(1, keepdims=True).clip(min=1))
+    colours = (245 - shade * np.array([225, 165, 75])[:, None, None]).astype(np.uint8)
+    errors = counts * (1 - np.eye(len(counts), dtype=int))
+    worst = zip(*np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:10], errors.shape))
+    mistakes = [(classes[a], classes[b], errors[a, b], counts[a].sum()) for a, b in worst if errors[a, b]]
+    return {"picture": grid_png(colours[None, None]), "mistakes": mistakes}
+
+
+def _data_uri(content: str | bytes) -> str:
+    kind, raw = ("svg+xml", content.encode()) if isinstance(content, str) else ("png", content)
+    return f"data:image/{kind};base64,{base64.b64encode(raw).decode()}"
+
+
+def _render(name: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("distcl.reporting", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["data_uri"] = _data_uri
+    return environment.get_template(f"{name}.html.jinja").render(wording=wording, **values)

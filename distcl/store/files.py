@@ -1,0 +1,151 @@
+"""A folder on a disk or in an object store, through `pyarrow.fs`."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+from pyarrow import fs
+
+from distcl.errors import DistclError, InputError
+from distcl.store.lease import Lease
+
+Location = str | os.PathLike[str]
+
+
+class Folder:
+    lock_name = "lock"
+
+    def __init__(self, location: Location) -> None:
+        self.remote = "://" in os.fspath(location)
+        self.location = os.fspath(location) if self.remote else str(Path(location).expanduser())
+        self._lease: Lease | None = None
+        self._log: Path | None = None
+        if not self.remote:
+            self.files, self.root = fs.LocalFileSystem(), Path(self.location).absolute().as_posix()
+            return
+        if urlsplit(self.location).password:
+            raise InputError("a folder's address would show its password in logs: give it in the environment")
+        try:
+            self.files, self.root = fs.FileSystem.from_uri(self.location)
+            self.root = self.root.rstrip("/")
+            self.has("")
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"cannot open {self.location}: {error}") from None
+
+    def child(self, name: str) -> str:
+        if not self.remote:
+            return str(Path(self.location, name))
+        address = urlsplit(self.location)
+        return address._replace(path=f"{address.path.rstrip('/')}/{name}").geturl()
+
+    def has(self, name: str) -> bool:
+        return self.files.get_file_info(self._path(name)).type != fs.FileType.NotFound
+
+    def list(self, name: str) -> list[str]:
+        found = self.files.get_file_info(fs.FileSelector(self._path(name), allow_not_found=True))
+        return sorted(info.base_name for info in found)
+
+    def read(self, name: str) -> bytes:
+        with self.files.open_input_stream(self._path(name), compression=None) as stream:
+            return stream.read()
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads(self.read(name))
+        except ValueError as error:
+            raise InputError(f"{self.child(name)} is damaged: {error}") from None
+
+    def write(self, name: str, content: bytes) -> None:
+        """The file appears whole or not at all."""
+        try:
+            if self._lease:
+                self._lease.check()
+            self._put(name, content)
+        except OSError as error:
+            raise DistclError(f"cannot write {self.child(name)}: {error.strerror or error}") from None
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+
+    def delete(self, name: str) -> None:
+        if self.files.get_file_info(self._path(name)).type == fs.FileType.Directory:
+            self.files.delete_dir(self._path(name))
+        elif self.has(name):
+            self.files.delete_file(self._path(name))
+
+    def make(self, name: str) -> None:
+        if self.files.get_file_info(self.root).type == fs.FileType.File:
+            raise InputError(f"{self.location} is a file, not a folder")
+        try:
+            self.files.create_dir(self._path(name))
+        except OSError as error:
+            raise InputError(f"cannot create {self.location}: {error}") from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Admits one writer. A dead one's lock is freed by the system or, in an object store, runs out."""
+        if self.remote:
+            lease = Lease(
+                self.location, lambda: self.read(self.lock_name) if self.has(self.lock_name) else b"", self._beat
+            )
+            lease.acquire()
+            self._lease = lease
+            try:
+                yield
+            finally:
+                self._lease = None
+                lease.release()
+            return
+        try:
+            lock = FileLock(self._path(self.lock_name)).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another process is writing to {self.location}") from None
+        with lock:
+            yield
+
+    @contextmanager
+    def log_file(self) -> Iterator[Path]:
+        """A file to append to. Objects cannot grow, so an object store gets a copy with each beat of the lease."""
+        if not self.remote:
+            yield Path(self._path("log.txt"))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            log = Path(scratch, "log.txt")
+            log.write_bytes(self.read("log.txt") if self.has("log.txt") else b"")
+            self._log = log
+            try:
+                yield log
+            finally:
+                self._log = None
+                with suppress(DistclError):
+                    self.write("log.txt", log.read_bytes())
+
+    def _beat(self, content: bytes) -> None:
+        self._put(self.lock_name, content)
+        if log := self._log:
+            self._put("log.txt", log.read_bytes())
+
+    def _path(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
+
+    def _put(self, name: str, content: bytes) -> None:
+        if self.remote:
+            with self.files.open_output_stream(self._path(name), compression=None) as stream:
+                stream.write(content)
+            return
+        partial = Path(self._path(f"{name}.partial"))
+        try:
+            with partial.open("wb") as file:  # pyarrow cannot sync to the disk
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._path(name))
+        finally:
+            partial.unlink(missing_ok=True)
