@@ -5,6 +5,4 @@ method:
   backbone: convnet
   latent: 32
   experts: 3
-  train: {epochs: 10, augment: []}
-  finetune: {augment: []}
   mirror: false

@@ -42,7 +42,7 @@ class CleasConfig(MethodConfig):
     """Neurons that a task may add to each layer."""
     alpha: NonNegativeFloat = 1e-4
     """What a new neuron costs, in validation accuracy from 0 to 1."""
-    candidates: PositiveInt = 48
+    candidates: PositiveInt = 32
     """Candidates a task."""
     rollouts: PositiveInt = 8
     """Episodes that run side by side, for one update of the controller."""
@@ -51,11 +51,11 @@ class CleasConfig(MethodConfig):
     controller: ControllerConfig = ControllerConfig()
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.08
     """Share of a task's training images that gives the rewards, and that candidates do not train on."""
-    steps: PositiveInt = 200
+    steps: PositiveInt = 150
     """Training steps of a candidate."""
-    final_steps: NonNegativeInt = 5000
+    final_steps: NonNegativeInt = 4000
     """Steps of the winner, on all of the task's images; 0 keeps it as it was trained."""
-    first_steps: PositiveInt = 5000
+    first_steps: PositiveInt = 4000
     """Steps of the first task's network."""
     batch_size: PositiveInt = 100
     """Images a step."""

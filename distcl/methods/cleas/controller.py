@@ -72,7 +72,7 @@ def search(
     layers = torch.arange(len(widths)).repeat_interleave(torch.tensor(widths) + config.new)
     is_new = torch.cat([torch.arange(width + config.new) >= width for width in widths])
     with seeded(*key, "controller"):
-        places = torch.cat([F.one_hot(layers), is_new[:, None]], 1).float()
+        places = 3 * F.one_hot(2 * layers + is_new).float()  # louder than the actions, which start as noise
         controller = CONTROLLERS[settings.kind](places, choices, settings.hidden)
         states = torch.randint(choices, (config.rollouts, len(layers)))
     optimizer = torch.optim.RMSprop(controller.parameters(), settings.lr, alpha=0.9)
@@ -90,7 +90,8 @@ def search(
             tried.append(states)
             rewards += reward(len(rewards), states.numpy())
             episode.append((log_probabilities, torch.tensor(rewards[-len(states) :])))
-        expected = baseline(rewards[:earlier] or rewards)
+        # Rollouts side by side are each other's baseline, which never lags as the rewards rise.
+        expected = baseline(rewards[earlier:], 0) if config.rollouts > 1 else baseline(rewards[:earlier] or rewards, 1)
         loss, remaining = torch.zeros(()), torch.zeros(config.rollouts)
         for log_probabilities, gained in reversed(episode):
             remaining = remaining + F.pad(gained - expected, (0, config.rollouts - len(gained)))
@@ -101,7 +102,7 @@ def search(
     return torch.cat(tried).numpy(), np.array(rewards)
 
 
-def baseline(rewards: list[float]) -> float:
-    """A mean in which the newest reward weighs e times as much as the oldest."""
+def baseline(rewards: list[float], recency: float) -> float:
+    """A mean in which the newest reward weighs exp(`recency`) times as much as the oldest."""
     usable = [reward for reward in rewards if reward != UNUSABLE] or [0.0]
-    return float(np.average(usable, weights=np.exp(np.linspace(-1, 0, len(usable)))))
+    return float(np.average(usable, weights=np.exp(np.linspace(-recency, 0, len(usable)))))

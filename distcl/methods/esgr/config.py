@@ -14,7 +14,7 @@ class GeneratorConfig(Section):
     """A WGAN-GP for each class, or (`conditional`) one AC-WGAN-GP for each task."""
     width: PositiveInt = 192
     """The narrowest hidden layer, in units or channels."""
-    iterations: PositiveInt = 3000
+    iterations: PositiveInt = 2000
     """Steps of the generator."""
     critic_steps: PositiveInt = 2
     """Steps of the critic for each of them."""

@@ -7,20 +7,20 @@ from distcl.settings import Chart, Section, TrainConfig, TrunkConfig, method
 
 
 class MutationConfig(Section):
-    sigma: PositiveFloat = 0.06
-    """Noise at a task's start: relative to a layer's output if steered, else for each weight."""
-    final: PositiveFloat = 0.2
+    sigma: PositiveFloat = 0.3
+    """Noise at a task's start: if steered, about how far a layer moves the logits; else each weight's deviation."""
+    final: PositiveFloat = 0.5
     """Share of `sigma` that is left at the task's end; it falls linearly."""
-    first_layer: NonNegativeFloat = 0.6
+    first_layer: NonNegativeFloat = 1.0
     """Factor on `sigma` for the extractor's first layer."""
-    head: NonNegativeFloat = 0.5
+    head: NonNegativeFloat = 0.2
     """Factor on `sigma` for the head."""
-    adapter: NonNegativeFloat = 0.05
+    adapter: NonNegativeFloat = 0.005
     """Factor on `sigma` for the adapter, which is never steered."""
     rank: NonNegativeInt = 1
     """Rank of a matrix's noise; 0 is dense."""
     steer: bool = True
-    """Mutate linear layers along the directions in which the classes' probes differ."""
+    """Mutate linear layers along a few directions that tell the probes' classes apart."""
     head_only: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Share of a task's generations, at its start, in which only the head mutates."""
 
@@ -45,9 +45,9 @@ class EvoCLConfig(TrunkConfig):
     """The feature extractor; `insert` is a residual MLP before a `pretrained` ViT's last feed-forward part."""
     widths: list[PositiveInt] = [512]
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
-    latent: PositiveInt = 128
+    latent: PositiveInt = 64
     """Size of a feature vector."""
-    train: TrainConfig = TrainConfig(epochs=2, lr=2e-2)
+    train: TrainConfig = TrainConfig(epochs=3, lr=1e-2)
     """The first task, which is learned by gradient descent."""
     parents: Annotated[int, Field(ge=1, le=1024)] = 16
     """μ: the individuals that survive a generation."""
@@ -57,6 +57,8 @@ class EvoCLConfig(TrunkConfig):
     """Generations a task."""
     epochs: NonNegativeInt = 0
     """If not 0, evolve for this many passes over the task's images in place of `generations`."""
+    round: PositiveInt = 25
+    """Generations between snapshots of the parents, at which steering takes new directions."""
     batch_size: Annotated[int, Field(ge=2)] = 128
     """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
     chunk: PositiveInt = 8

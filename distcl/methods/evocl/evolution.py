@@ -11,12 +11,12 @@ from distcl.methods.evocl.objective import PARTS
 from distcl.methods.workspace import CURVE_POINTS, Workspace
 from distcl.runtime.pool import Unit
 
-ROUND = 200
-"""Generations between snapshots. A lost worker or a resumed run replays the selections since the last."""
-
 
 def evolve(population: Unit, config: EvoCLConfig, start: Weights, generations: int, work: Workspace) -> Weights:
-    """Returns the best individual of the last generation."""
+    """Returns the best individual of the last generation.
+
+    Each round starts from a snapshot. A new worker or a resumed run replays the selections since then.
+    """
     state = work.saved.get("evolution")
     state = state or {"snapshot": population.call("around", start).result(), "first": 0, "survivors": []}
     population.tell("restore", state["snapshot"], resets=True)
@@ -24,9 +24,9 @@ def evolve(population: Unit, config: EvoCLConfig, start: Weights, generations: i
         population.tell("select", generation, survivors)
 
     for generation in range(state["first"] + len(state["survivors"]), generations):
-        if len(state["survivors"]) == ROUND:
+        if len(state["survivors"]) == config.round:
             _compare_copies(population)
-            state = {"snapshot": population.call("snapshot").result(), "first": generation, "survivors": []}
+            state = {"snapshot": population.call("snapshot", generation).result(), "first": generation, "survivors": []}
             population.tell("restore", state["snapshot"], resets=True)
         survivors, losses = advance(population, config, generation, work.task)
         if generation % max(1, generations // CURVE_POINTS) == 0:

@@ -24,7 +24,7 @@ from distcl.randomness import Key, numpy_rng
 
 NOISE_TABLE = 2**21
 """A child's noise is a window on one table of Gaussian numbers, which is the same on every device."""
-STEERING_PROBES = 3072
+STEERING_PROBES = 6144
 
 
 class Brood(NamedTuple):
@@ -51,19 +51,21 @@ class Population:
         self.objective, self.generations = Objective(device, config, architecture, data, past), generations
         self.table = torch.empty(0)
 
-    def around(self, weights: Weights) -> Tree:
+    def around(self, weights: Weights, generation: int = 0) -> Tree:
         """A snapshot in which all parents have these weights."""
         probes, objective = None, self.objective
         if self.config.mutation.steer:
-            rows = numpy_rng(*self.key, "steer").permutation(np.arange(objective.real, len(objective.images)))
+            rows = numpy_rng(*self.key, "steer", generation).permutation(
+                np.arange(objective.real, len(objective.images))
+            )
             probes = pixels(objective.images[rows[:STEERING_PROBES]]), objective.labels[rows[:STEERING_PROBES]]
         individual = Individual.of(self.architecture, weights, self.device)
         return {"space": survey(individual, self.config, probes), "parents": None}
 
-    def snapshot(self) -> Tree:
+    def snapshot(self, generation: int) -> Tree:
         """Where the next round starts. A steered search takes new directions, from the parents' mean."""
         if self.config.mutation.steer:
-            return self.around(self.space.express(self.parents.mean(0)))
+            return self.around(self.space.express(self.parents.mean(0)), generation)
         return {"space": self.description, "parents": to_numpy(self.parents)}
 
     def restore(self, snapshot: Tree) -> None:

@@ -5,8 +5,10 @@ Each layer is a matrix [outputs, inputs + 1] whose last column is the bias. An i
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,8 +16,11 @@ from torch.nn import functional as F
 from distcl.arrays import Tree, Weights, to_numpy, to_torch
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
+from distcl.randomness import numpy_rng
 
 SHRINKAGE = 0.1
+TOLERANCE_PROBES = 256
+NUDGE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -71,15 +76,20 @@ class Space:
 
 
 def survey(individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Tensor] | None) -> Tree:
-    """Describes the space around an individual. `probes`, images and labels, steer its linear layers."""
+    """Describes the space around an individual. `probes`, images and labels, steer it, by forward passes alone.
+
+    The first layer is steered by how the classes' inputs differ, and later ones by what the probes' errors
+    have in common. Each layer's noise is scaled to move the logits alike.
+    """
     mutation = config.mutation
     modules = {name: m for name, m in individual.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
-    seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    inputs: dict[nn.Module, Tensor] = {}
     if probes is not None:
-        hooks = [m.register_forward_hook(lambda m, x, y: seen.update({m: (x[0], y)})) for m in modules.values()]
-        individual(probes[0])
-        for hook in hooks:
-            hook.remove()
+        with ExitStack() as hooks:
+            for module in modules.values():
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, x: inputs.update({m: x[0]})))
+            classes = F.one_hot(probes[1], individual.head.out_features).float()
+            errors = classes - individual(probes[0]).softmax(1)
 
     layers = {}
     for position, (name, module) in enumerate(modules.items()):
@@ -88,24 +98,38 @@ def survey(individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Te
             continue
         factors = {"head": mutation.head, "adapter": mutation.adapter}
         basis, scale = None, factors.get(part, 1.0 if position else mutation.first_layer)
-        if probes is not None and module in seen:
-            inputs, outputs = seen[module]
-            scale *= float(outputs.std(0, correction=0).square().mean().sqrt())
+        if probes is not None and module in inputs:
+            scale *= _tolerance(individual, module, probes[0][:TOLERANCE_PROBES])
             if isinstance(module, nn.Linear):
-                basis = discriminants(inputs, probes[1])
+                basis = discriminants(inputs[module], errors if position else classes)
             else:
-                scale /= max(1e-6, float(inputs.square().mean().sqrt())) * math.sqrt(module.weight[0].numel())
+                scale /= max(1e-6, float(inputs[module].square().mean().sqrt())) * math.sqrt(module.weight[0].numel())
         layers[name] = {"basis": basis, "scale": scale}
     return to_numpy({"weights": individual.state_dict(), "layers": layers})
 
 
-def discriminants(inputs: Tensor, labels: Tensor) -> Tensor:
-    """A basis [classes + 1, D + 1] for inputs [N, D]: a ridge regression onto each class, and the bias.
+def _tolerance(individual: Individual, layer: nn.Module, images: Tensor) -> float:
+    """The deviation of noise on a layer's outputs that moves the logits by 1; at most the outputs' own size."""
+    sizes = []
+
+    def disturb(module: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+        sizes.append(float(outputs.square().mean().sqrt()) + 1e-3)
+        noise = numpy_rng("tolerance").standard_normal(outputs.shape, np.float32)
+        return outputs + NUDGE * sizes[0] * torch.tensor(noise, device=outputs.device)
+
+    with layer.register_forward_hook(disturb):
+        disturbed = individual(images)
+    moved = float((disturbed - individual(images)).var(1).mean().sqrt())
+    return sizes[0] * NUDGE / max(NUDGE, moved)
+
+
+def discriminants(inputs: Tensor, targets: Tensor) -> Tensor:
+    """A basis [classes + 1, D + 1] for inputs [N, D]: a ridge regression onto targets [N, classes], and the bias.
 
     It is scaled so that an input's coordinates have a mean squared length near 1.
     """
     mean = inputs.mean(0)
-    x, y = inputs - mean, F.one_hot(labels).float()
+    x, y = inputs - mean, targets
     damping = SHRINKAGE * x.square().sum(0).mean() + 1e-6
     if x.shape[1] <= len(x):
         directions = torch.linalg.solve(x.T @ x + damping * torch.eye(x.shape[1], device=x.device), x.T @ y)

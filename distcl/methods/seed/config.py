@@ -19,9 +19,9 @@ class SeedConfig(TrunkConfig):
     """The feature extractor, or your own as `module:function`."""
     experts: PositiveInt = 5
     """K: the first K tasks each train a new expert."""
-    train: TrainConfig = TrainConfig(epochs=10, lr=3e-3, weight_decay=0.05, augment=["crop"])
+    train: TrainConfig = TrainConfig(epochs=10, batch_size=64, optimizer="sgd", lr=0.05, weight_decay=5e-4, clip=1.0)
     """A new expert."""
-    finetune: TrainConfig = TrainConfig(epochs=5, optimizer="sgd", lr=0.05, clip=1.0, augment=["crop"])
+    finetune: TrainConfig = TrainConfig(epochs=5, optimizer="sgd", lr=0.05, clip=1.0)
     """The chosen expert, in later tasks."""
     start: Literal["copy", "random"] = "copy"
     """A new expert starts as a copy of the first, or afresh."""
@@ -33,13 +33,13 @@ class SeedConfig(TrunkConfig):
     """Weight of feature distillation in fine-tuning; cross-entropy has the rest."""
     covariance: Literal["full", "diagonal", "none"] = "full"
     """`none` keeps the means only."""
-    shrinkage: Share = 0.1
+    shrinkage: Share = 0.0
     """Draws each covariance towards a sphere."""
     mirror: bool = True
     """Fit Gaussians to the mirrored images too. Turn it off for digits and text."""
     carry: bool = True
     """Move a fine-tuned expert's old Gaussians by the affine map that fits its features' change."""
-    temperature: PositiveFloat = 3.0
+    temperature: PositiveFloat = 10.0
     """τ: divides the log-likelihoods in the vote."""
     final_relu: bool = False
     """Put a ReLU after the bottleneck."""

@@ -1,0 +1,1 @@
+"""Speed benchmarks and accuracy experiments. Each writes a small summary into `results/`."""

@@ -1,0 +1,124 @@
+"""Every accuracy experiment, by the name of its file in `results/`."""
+
+from typing import NamedTuple
+
+from distcl.config import load_config
+
+SEEDS = (0, 1, 2)
+DATA = {"mnist": "mnist", "fashion": "fashion-mnist"}
+
+
+class Experiment(NamedTuple):
+    preset: str
+    changes: tuple = ()
+    seeds: tuple = SEEDS
+    lender: str = ""
+    """The experiment whose generators it uses."""
+
+
+def method(**keys):
+    return tuple(f"method.{key.replace('__', '.')}={value}" for key, value in keys.items())
+
+
+def evocl():
+    generations = load_config("evocl-mnist").method.generations
+    for data in DATA:
+        for tasks in (5, 3):
+            name, split = f"evocl/{data}-t{tasks}", (f"scenario.tasks={tasks}",)
+            yield f"{name}-default", Experiment(f"evocl-{data}", split)
+            yield f"{name}-frozen", Experiment(f"evocl-{data}", split + method(freeze_extractor=True))
+            yield f"{name}-sgd", Experiment(f"evocl-{data}", split + method(optimizer="sgd"))
+            short = method(epochs=0, generations=generations, train__epochs=3, chunk=8)
+            yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short)
+    for tasks in (5, 10):
+        yield f"evocl/cifar100-t{tasks}-default", Experiment("evocl-cifar100", (f"scenario.tasks={tasks}",), (0,))
+
+
+def seed():
+    published = method(temperature=3, carry=False, train__batch_size=128)
+    published += method(train__schedule="steps", train__milestones=[3, 6, 8])
+    published += method(finetune__schedule="steps", finetune__milestones=[2, 3, 4])
+    yield "seed/default", Experiment("seed-cifar20")
+    yield "seed/one-expert", Experiment("seed-cifar20", method(experts=1), (0,))
+    yield "seed/means-only", Experiment("seed-cifar20", method(covariance="none"), (0,))
+    yield "seed/published", Experiment("seed-cifar20", published, (0,))
+
+
+def esgr():
+    variants = {
+        "mix-2000": method(),
+        "mix-2000-v2": method(balance="v2"),
+        "mix-2000-unbalanced": method(balance="none"),
+        "mix-100": method(exemplars=100),
+        "mix-100-v2": method(exemplars=100, balance="v2"),
+        "mix-100-unbalanced": method(exemplars=100, balance="none"),
+        "mix-100-random": method(exemplars=100, selection="random"),
+        "mix-100-confident": method(exemplars=100, selection="confident"),
+        "gens-unbalanced": method(variant="gens", balance="none"),
+    }
+    for data in DATA:
+        preset, lender = f"esgr-{data}", f"esgr/{data}-gens"
+        yield lender, Experiment(preset, method(variant="gens"), (0,))
+        for name, changes in variants.items():
+            yield f"esgr/{data}-{name}", Experiment(preset, changes, (0,), lender)
+        yield f"esgr/{data}-reals-2000", Experiment(preset, method(variant="reals"), (0,))
+        for rule in ("herding", "random", "confident"):
+            changes = method(variant="reals", exemplars=100, selection=rule)
+            yield f"esgr/{data}-reals-100-{rule}", Experiment(preset, changes, (0,))
+
+
+def cleas():
+    for kind in ("permuted", "rotated"):
+        for controller in ("cleas", "nas", "random"):
+            yield (
+                f"cleas/{kind}-{controller}",
+                Experiment(f"cleas-{kind}-mnist", method(controller__kind=controller), (0,)),
+            )
+
+
+def kcema():
+    yield "kcema/default", Experiment("kcema-fashion")
+    yield "kcema/finetune", Experiment("kcema-fashion", method(fused_labels=False, dust=0, average="none"))
+    yield "kcema/plain-average", Experiment("kcema-fashion", method(average="plain"))
+
+
+def comparison():
+    """EvoCL's own MLP for every method."""
+    ours = load_config("evocl-mnist").method
+    for data, source in DATA.items():
+        for name in (
+            "finetune",
+            "joint",
+            "lwf",
+            "ewc",
+            "pass",
+            "il2a",
+            "ssre",
+            "fetril",
+            "fecam",
+            "dsal",
+            "seed",
+            "icarl",
+            "dgr",
+            "esgr",
+        ):
+            changes = (
+                f"method.name={name}",
+                f"data.source={source}",
+                *method(backbone="mlp", widths=ours.widths, latent=ours.latent),
+            )
+            changes += {
+                "seed": method(experts=3, mirror=False, train__epochs=2, finetune__epochs=1),
+                "finetune": method(train__epochs=2),
+                "joint": method(train__epochs=2),
+                "dgr": method(per_class=2000),
+                "esgr": method(per_class=2000),
+                "icarl": method(per_class=2000),
+            }.get(name, ())
+            yield (
+                f"compare/{data}-{name}",
+                Experiment("evocl-mnist", changes, lender=f"esgr/{data}-gens" * (name == "esgr")),
+            )
+
+
+EXPERIMENTS = {name: each for group in (evocl, seed, esgr, cleas, kcema, comparison) for name, each in group()}

@@ -1,0 +1,17 @@
+# EvoCL as on the poster: CIFAR-100 in 10 tasks, three convolutions
+data: {source: cifar100}
+scenario: {tasks: 10, class_order: icarl}
+method:
+  name: evocl
+  backbone: convnet
+  widths: [32, 32, 32]
+  latent: 32
+  train: {epochs: 200, optimizer: sgd, lr: 0.1, weight_decay: 5e-4}
+  epochs: 200
+  round: 500
+  chunk: 144
+  mutation: {sigma: 1e-4, final: 0.1, first_layer: 1, head: 100, adapter: 1, rank: 0, steer: false, head_only: 0.1}
+  probes: {clusters: 0}
+  buffer: 128
+  alpha: 100
+  refit: false

@@ -1,0 +1,15 @@
+# EvoCL as on the poster: MNIST in 5 tasks, a 3-layer MLP
+data: {source: mnist}
+method:
+  name: evocl
+  widths: [128, 64]
+  latent: 32
+  train: {epochs: 200, optimizer: sgd, lr: 0.1, weight_decay: 5e-4}
+  epochs: 200
+  round: 500
+  chunk: 144
+  mutation: {sigma: 1e-4, final: 0.1, first_layer: 1, head: 100, adapter: 1, rank: 0, steer: false, head_only: 0.1}
+  probes: {clusters: 0}
+  buffer: 128
+  alpha: 100
+  refit: false

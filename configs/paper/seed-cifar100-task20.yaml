@@ -1,0 +1,18 @@
+# SEED as published: CIFAR-100 in 20 tasks, with task ids
+data: {source: cifar100}
+scenario: {kind: task, tasks: 20, class_order: icarl}
+method:
+  name: seed
+  backbone: resnet32
+  experts: 5
+  train:
+    {epochs: 200, optimizer: sgd, lr: 0.05, schedule: steps, milestones: [60, 120, 160], weight_decay: 5e-4, clip: 1,
+     batch_size: 128, augment: [crop, flip, policy, cutout]}
+  finetune:
+    {epochs: 100, optimizer: sgd, lr: 0.05, schedule: steps, milestones: [30, 60, 80], weight_decay: 0, clip: 1,
+     batch_size: 128, augment: [crop, flip, policy, cutout]}
+  start: copy
+  alpha: 0.99
+  temperature: 3
+  shrinkage: 0
+  carry: false

@@ -1,0 +1,54 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from distcl.runtime.local import start_local_ray
+from tests.helpers import digits, run, tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(request, monkeypatch):
+    """Drawing takes longer than a tiny run, so only the tests marked `plots` draw."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("distcl.reporting.files.run_page", lambda *_: "")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "digits.npz"
+    images, labels = digits()
+    np.savez(path, images=images, labels=labels)
+    return path
+
+
+@pytest.fixture(scope="session")
+def reference(data, tmp_path_factory):
+    """Each method's tiny run, made once, in this process."""
+    runs = {}
+
+    def of(method):
+        if method not in runs:
+            runs[method] = run(tiny(method, data), tmp_path_factory.mktemp(method))
+        return runs[method]
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    """Its spare CPUs hold started processes, which spares each test's workers that wait."""
+    start_local_ray(num_cpus=4, num_gpus=0)
+    yield sys.modules["ray"]
+    sys.modules["ray"].shutdown()

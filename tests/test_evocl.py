@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+import torch
+from scipy import linalg
+from sklearn.linear_model import LogisticRegression, Ridge
+from torch.nn import functional as F
+
+import distcl
+from distcl.arrays import weights_of
+from distcl.config import load_config
+from distcl.data.split import Inputs, Split
+from distcl.methods.evocl import evolution, probes
+from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.population import Population
+from distcl.methods.evocl.space import SHRINKAGE, discriminants
+from distcl.models.backbones import Architecture
+from distcl.models.linear import fit_drift, fit_head
+from distcl.randomness import numpy_rng
+from tests.helpers import CPU, needs_data, run, state_of, tiny, weights
+
+UNSTEERED = {"steer": False, "sigma": 0.02}
+
+
+def population(**keys):
+    config, rng = load_config(tiny("evocl", "digits", **keys)).method, np.random.default_rng(0)
+    architecture = Architecture.of(config, Inputs((1, 8, 8), (0.0,), (1.0,)))
+    data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
+    buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
+    past = {"network": weights_of(Individual(architecture, 3)), "buffer": buffer, "real": 50, "old_probes": 60}
+    unit = Population(CPU, (0, 1), config, architecture, data, past, 10)
+    unit.restore(unit.around(weights_of(Individual(architecture, 5, config.adapter_width)) | {
+        name: value for name, value in past["network"].items() if name.startswith("extractor")
+    }))  # fmt: skip
+    unit.select(0, list(range(4, 8)))  # so that the parents differ
+    return unit, Individual.of(architecture, past["network"], CPU)
+
+
+def child(unit, generation, number):
+    parents = unit.parents
+    unit.select(generation, [number])
+    built, unit.parents = unit.best(), parents
+    return built
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"widths": [16, 12], "mutation": {"rank": 3}},
+        {"mutation": {"rank": 0}},
+        {"mutation": UNSTEERED},
+        {"mutation": UNSTEERED | {"rank": 2}},
+        {"mutation": UNSTEERED | {"rank": 0}, "past_loss": False},
+        {"backbone": "convnet", "widths": [3, 5]},
+        {"freeze_extractor": True},
+    ],
+)
+def test_fast_scores_equal_building_each_child_and_running_it(keys):
+    unit, previous = population(alpha=0.7, **keys)
+    batch, fast = unit.objective.batch(numpy_rng(0, 1, "batch", 1)), unit.score(range(18), 1)
+    size, plain = len(batch.images), []
+    for number in range(18):
+        individual = Individual.of(unit.architecture, child(unit, 1, number), CPU)
+        features = individual.features(batch.images)
+        logits = individual.head(torch.cat([features, individual.adapt(batch.previous.T[size:])]))
+        entropy = F.cross_entropy(logits, batch.labels, reduction="none") / len(logits)
+        error = (individual.adapt(previous.features(batch.images)) - features).square().sum(1).mean()
+        plain.append([entropy[batch.labels >= 3].sum(), entropy[batch.labels < 3].sum(), 0.7 * error])
+    np.testing.assert_allclose(fast, plain, rtol=1e-3, atol=1e-6)
+    assert len(np.unique(fast.sum(1))) == 18
+
+
+@pytest.mark.parametrize("rank", [0, 1, 4])
+def test_a_mutation_has_deviation_sigma_and_its_rank(rank):
+    unit, _ = population(mutation={"steer": False, "sigma": 0.1, "first_layer": 1, "rank": rank})
+    unit.parents = torch.zeros_like(unit.parents)
+    changes = np.array(
+        [child(unit, 0, n)["extractor.1.1.weight"] - unit.best()["extractor.1.1.weight"] for n in range(4, 200)]
+    )
+    assert changes.std() == pytest.approx(0.1, rel=0.05)
+    assert np.linalg.matrix_rank(changes[0], tol=1e-4) == (rank or 24)
+
+
+def test_without_noise_a_child_lies_between_two_parents():
+    unit, _ = population(mutation={"head_only": 1})
+    parents = unit.space.genes(unit.parents)[0].flatten(1) + torch.randn(4, 24 * 6)
+    unit.space.genes(unit.parents)[0].copy_(parents.view(4, 24, -1))
+    unit.select(1, list(range(4, 18)))
+    shares = linalg.lstsq(parents.T.double(), unit.space.genes(unit.parents)[0].flatten(1).T.double())[0].T
+    np.testing.assert_allclose(shares.sum(1), 1, atol=1e-3)
+    assert ((shares > 1e-3).sum(1) <= 2).all() and shares.min() > -1e-3
+
+
+def test_the_published_past_batch_grows_with_the_old_classes():
+    unit, _ = population(probes={"clusters": 0}, mutation=UNSTEERED)
+    unit.objective.old_probes = 0
+    labels = unit.objective.batch(np.random.default_rng(0)).labels
+    assert ((labels >= 3).sum(), (labels < 3).sum()) == (16, 24)
+
+
+@pytest.mark.parametrize("images", [200, 10])
+def test_steering_directions_are_ridge_regression(images):
+    inputs, labels = torch.randn(images, 20), torch.arange(images) % 3
+    damping = SHRINKAGE * float((inputs - inputs.mean(0)).square().sum(0).mean())
+    expected, ours = (
+        Ridge(damping).fit(inputs.numpy(), np.eye(3)[labels]).coef_,
+        discriminants(inputs, torch.eye(3)[labels])[:3, :20],
+    )
+    np.testing.assert_allclose(ours / ours.norm(), expected / np.linalg.norm(expected), atol=1e-4)
+
+
+def test_probes_have_their_class_s_mean_and_main_axes():
+    images = (0.5 + torch.randn(4000, 2) @ torch.randn(2, 16) * 0.03).view(-1, 1, 4, 4)
+    drawn = probes.draw(probes.describe(images, 1, 2), 20000, np.random.default_rng(0), CPU).flatten(1)
+    np.testing.assert_allclose(drawn.mean(0), images.flatten(1).mean(0), atol=3e-3)
+    np.testing.assert_allclose(drawn.T.cov(), probes.SPREAD**2 * images.flatten(1).T.cov(), atol=4e-4)
+
+
+def test_the_head_is_logistic_regression_and_the_drift_least_squares():
+    labels = torch.arange(600) % 3
+    features = torch.randn(600, 4) + torch.eye(4)[labels]
+    weight, bias = fit_head(features, labels, 3, 0)
+    expected = LogisticRegression(C=1e8, tol=1e-8).fit(features.numpy(), labels).predict_proba(features.numpy())
+    np.testing.assert_allclose(F.linear(features, weight, bias).softmax(1), expected, atol=2e-3)
+    matrix = torch.randn(4, 4)
+    found, shift = fit_drift(features, features @ matrix + 2, 0)
+    np.testing.assert_allclose(torch.cat([found, shift[None]]), torch.cat([matrix, torch.full((1, 4), 2)]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "changes"),
+    [({}, True), ({"optimizer": "sgd"}, True), ({"refit": False, "mutation": UNSTEERED, "probes": {"clusters": 0}}, True),
+     ({"backbone": "convnet", "widths": [4]}, True), ({"freeze_extractor": True, "refit": False}, False)],
+)  # fmt: skip
+def test_every_layer_of_the_extractor_changes_unless_frozen(keys, changes, data, tmp_path):
+    first = state_of(run(tiny("evocl", data, **keys), tmp_path / "a", "scenario.tasks=1", "scenario.class_order=[0,1]"))
+    last = state_of(run(tiny("evocl", data, **keys), tmp_path / "b"))
+    for name in (name for name in first["network"] if name.startswith("extractor")):
+        moved = np.abs(first["network"][name] - last["network"][name]).max()
+        assert moved > 1e-5 if changes else moved == 0
+
+
+@pytest.mark.parametrize("mutation", [{}, UNSTEERED])
+def test_resuming_after_a_snapshot(mutation, data, tmp_path, monkeypatch):
+    whole, advance = run(tiny("evocl", data, mutation=mutation), tmp_path / "a"), evolution.advance
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(evolution, "advance", lambda *a: 1 / 0 if a[2] == 8 else advance(*a))
+        run(tiny("evocl", data, mutation=mutation), tmp_path / "b", "cluster.checkpoint_seconds=0")
+    assert weights(distcl.resume(tmp_path / "b", progress=False)) == weights(whole)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_model(data, tmp_path):
+    with pytest.raises(distcl.DistclError, match="task 1, generation 0"):
+        run(tiny("evocl", data, mutation={"sigma": 1e35}), tmp_path)
+    assert distcl.load(tmp_path).classes == ["0", "1"]
+
+
+@needs_data("mnist")
+def test_evolving_beats_freezing_on_mnist(tmp_path):
+    short = [
+        "cluster.workers=0",
+        "scenario.tasks=2",
+        "method.widths=[128]",
+        "method.latent=16",
+        "method.generations=150",
+    ]
+    evolved = run("evocl-mnist", tmp_path / "a", *short).summary["validation"]["final_accuracy"]
+    frozen = run("evocl-mnist", tmp_path / "b", *short, "method.freeze_extractor=true").summary["validation"]
+    assert evolved > frozen["final_accuracy"] + 0.01

@@ -1,0 +1,58 @@
+import csv
+import re
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import distcl
+from distcl.methods import METHODS
+from tests.helpers import HEADLINE, digits, run, tiny
+
+NASTY = '<b>&"é'
+
+
+@pytest.mark.plots
+@pytest.mark.parametrize("method", [*HEADLINE, "kcema"])
+def test_a_run_s_page_stands_alone_and_shows_its_method(method, tmp_path):
+    images, labels = digits()
+    np.savez(tmp_path / "a.npz", x=images, y=np.array([NASTY, *"abcde"])[labels])
+    summary = run(tiny(method, tmp_path / "a.npz"), tmp_path / "run").summary
+    page = (tmp_path / "run/report.html").read_text()
+    assert f"<h1>{method}: {100 * summary['final_accuracy']:.1f}%</h1>" in page
+    assert f"task ids {'given' if method == 'cleas' else 'withheld'}" in page
+    assert "<b>" not in page and "&lt;b&gt;&amp;&#34;é" in page and "<script" not in page
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert page.count("image/svg+xml") == 2 + len(METHODS[method].charts)
+    assert page.count("image/png") == 6 * (method == "esgr")
+
+
+def test_seeds_are_grouped_and_protocols_kept_apart(data, tmp_path):
+    cases = [["seed=0"], ["seed=1"], ["seed=2"], ["method.train.lr=0.1"], ["scenario.tasks=2"], ["data.validation=0.2"]]
+    runs = [run(tiny("finetune", data), tmp_path / str(n), *changes) for n, changes in enumerate(cases)]
+    comparison = distcl.report([*runs, runs[0]], tmp_path / "table.parquet")
+    assert sorted(map(len, comparison.tables.values())) == [1, 1, 2]
+    (row,) = (row for row in pq.read_table(tmp_path / "table.parquet").to_pylist() if row["seeds"] == 3)
+    values = [each.summary["final_accuracy"] for each in runs[:3]]
+    assert row["run"] == "finetune train.lr=0.01"
+    assert (row["final_accuracy"], row["final_accuracy_std"]) == pytest.approx(
+        (np.mean(values), np.std(values, ddof=1))
+    )
+
+
+def test_labels_stay_text_in_every_format(reference):
+    entry = distcl.report(reference("finetune")).rows[0].entries[0]
+    comparison = distcl.api.Comparison(
+        [distcl.api.Entry(entry.config, entry.summary, label) for label in ["=a_$1$|<b>%"]]
+    )
+    assert list(csv.DictReader(comparison.csv().splitlines()))[0]["run"] == "'=a_$1$|<b>%"  # noqa: RUF015
+    assert r"| =a\_$1$\|\<b\>% |" in comparison.markdown()
+    assert r"=a\_\$1\$\textbar{}\textless{}b\textgreater{}\% &" in comparison.latex()
+    assert b"<b>" not in comparison.render(".html")
+
+
+def test_tensorboard_gets_the_accuracy(data, tmp_path):
+    summary = run(tiny("finetune", data), tmp_path, "tensorboard=true").summary
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("test/accuracy")
+    assert [event.value for event in events] == pytest.approx(summary["incremental_accuracy"])

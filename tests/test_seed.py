@@ -1,0 +1,100 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from torch.distributions import MultivariateNormal, kl_divergence
+
+from distcl.arrays import weights_of
+from distcl.config import load_config
+from distcl.data.split import Inputs, Split
+from distcl.methods.seed import expert
+from distcl.methods.seed.method import vote
+from distcl.models.backbones import Architecture
+from distcl.models.gaussians import Gaussians, Scorer
+from tests.helpers import CPU, log_of, run, state_of, tiny, weights
+
+
+def random_gaussians(size, classes, seed):
+    torch.manual_seed(seed)
+    labels = torch.arange(40 * classes) % classes
+    features = torch.randn(len(labels), size) @ torch.randn(size, size) + 3 * labels[:, None] + 20
+    return Gaussians.fit(features, labels, 0.01), features
+
+
+@given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 100))
+def test_log_likelihoods_agree_with_scipy(size, classes, seed):
+    gaussians, features = random_gaussians(size, classes, seed)
+    expected = [stats.multivariate_normal(m, c).logpdf(features) for m, c in zip(*gaussians)]
+    np.testing.assert_allclose(Scorer(gaussians)(features), np.array(expected).T, rtol=1e-3, atol=1e-3)
+
+
+@given(st.integers(1, 12), st.integers(2, 5), st.integers(0, 100))
+def test_divergences_agree_with_torch(size, classes, seed):
+    gaussians, _ = random_gaussians(size, classes, seed)
+    each = [MultivariateNormal(m.double(), c.double()) for m, c in zip(*gaussians)]
+    expected = [[kl_divergence(p, q) for q in each] for p in each]
+    np.testing.assert_allclose(gaussians.divergences(), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_fit_is_the_sample_covariance_and_moves_with_its_features():
+    features, labels, matrix = torch.randn(5000, 3) * torch.tensor([1, 2, 3]), torch.zeros(5000), torch.randn(3, 3)
+    fitted = Gaussians.fit(features, labels, 0)
+    np.testing.assert_allclose(fitted.covariances[0], np.cov(features.T), atol=2e-3)
+    for ours, expected in zip(fitted.moved(matrix, torch.ones(3), 0), Gaussians.fit(features @ matrix + 1, labels, 0)):
+        np.testing.assert_allclose(ours, expected, atol=2e-2)
+    assert Gaussians.fit(features, labels, 0, "diagonal").covariances[0].count_nonzero() == 3
+    assert Gaussians.fit(features, labels, 0, "none").covariances[0].equal(torch.eye(3))
+
+
+def test_the_vote_on_a_worked_example():
+    # At τ = 2 the first expert says (0.1, 0.2, 0.3, 0.4); the second knows two classes, and says (0.75, 0.25).
+    experts = [2 * torch.tensor([[1.0, 2, 3, 4]]).log() - 900, 2 * torch.tensor([[3.0, 1]]).log()]
+    np.testing.assert_allclose(vote(experts, range(4), 2).exp(), [[0.1, 0.2, 0.525, 0.325]], rtol=1e-3)
+    np.testing.assert_allclose(
+        vote(experts, range(2, 4), 2).exp(), [[0, 0, (3 / 7 + 0.75) / 2, (4 / 7 + 0.25) / 2]], rtol=1e-3
+    )
+    np.testing.assert_allclose(vote(experts[:1], range(2), 2).exp(), [[1 / 3, 2 / 3, 0, 0]], rtol=1e-3)
+
+
+@pytest.mark.parametrize("choice", ["divergence", "round_robin", "random"])
+def test_only_the_chosen_expert_changes(choice, data, tmp_path):
+    config = tiny("seed", data, choice=choice)
+    before = run(config, tmp_path / "a", "scenario.tasks=2", "scenario.class_order=[0,1,2,3]")
+    after = run(config, tmp_path / "b")
+    rows = [row for row in pq.read_table(tmp_path / "b/metrics.parquet").to_pylist() if row["task"] == 2]
+    scores = [row["value"] for row in rows if row["name"] == "divergence"]
+    (chosen,) = (int(row["value"]) for row in rows if row["unit"] == "selection")
+    assert chosen == {"divergence": np.argmax(scores), "round_robin": 0}.get(choice, chosen)
+    assert f"fine-tuning expert {chosen}" in log_of(tmp_path / "b")
+    assert [weights(before)[f"network/{k}"] != weights(after)[f"network/{k}"] for k in range(2)] == [
+        chosen == 0,
+        chosen == 1,
+    ]
+    old, new = state_of(before), state_of(after)
+    assert [len(new[f"gaussians/{k}"][0]) for k in range(2)] == [6, 4]
+    np.testing.assert_array_equal(old[f"gaussians/{1 - chosen}"][1], new[f"gaussians/{1 - chosen}"][1][:-2])
+    for name in (name for name in old[f"network/{chosen}"] if "running" in name):
+        np.testing.assert_array_equal(old[f"network/{chosen}"][name], new[f"network/{chosen}"][name])
+
+
+def test_shared_stages_are_stored_once_and_never_change(data, reference, tmp_path):
+    first = run(tiny("seed", data, shared=2), tmp_path / "a", "scenario.tasks=1", "scenario.class_order=[0,1]")
+    last = run(tiny("seed", data, shared=2), tmp_path / "b")
+    assert weights(first)["network/shared"] == weights(last)["network/shared"]
+    shared = state_of(last)["network/shared"]
+    size = sum(value.size for value in shared.values() if value.dtype.kind == "f")
+    assert size and last.summary["parameters"] == reference("seed").summary["parameters"] - size
+
+
+def test_features_are_extracted_once(monkeypatch):
+    config = load_config(tiny("seed", "digits")).method
+    blueprint = expert.Blueprint(config, Architecture.of(config, Inputs((1, 8, 8), (0.5,), (0.3,))))
+    unit = expert.Expert(CPU, blueprint, {}, weights_of(blueprint.build({})))
+    images = Split(np.random.default_rng(0).integers(0, 256, (20, 1, 8, 8), np.uint8), np.arange(20) % 2)
+    unit.know(unit.study(images, False, False)["gaussians"])
+    first = unit.log_likelihoods(images)
+    monkeypatch.setattr(expert, "infer", None)
+    np.testing.assert_array_equal(unit.log_likelihoods(images), first)
