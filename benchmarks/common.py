@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent / "results" / ("gpu" if torch.cuda.is_available() else "")
 RUNS = Path(os.environ.get("DISTCL_RUNS", Path(__file__).parent.parent / "runs" / "benchmarks"))
 
 
@@ -31,7 +31,7 @@ def load(name):
 def save(name, result):
     """One line for each key."""
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
-    (RESULTS / f"{name}.json").parent.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").parent.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
 
 

@@ -68,4 +68,4 @@ def on_a_gpu():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    publish("speed/esgr-gpu", on_a_gpu()) if torch.cuda.is_available() else publish("speed/esgr", on_cpus())
+    publish("speed/esgr", on_a_gpu() if torch.cuda.is_available() else on_cpus())

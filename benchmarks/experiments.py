@@ -35,13 +35,9 @@ def evocl():
 
 
 def seed():
-    published = method(temperature=3, carry=False, train__batch_size=128)
-    published += method(train__schedule="steps", train__milestones=[3, 6, 8])
-    published += method(finetune__schedule="steps", finetune__milestones=[2, 3, 4])
     yield "seed/default", Experiment("seed-cifar20")
     yield "seed/one-expert", Experiment("seed-cifar20", method(experts=1), (0,))
     yield "seed/means-only", Experiment("seed-cifar20", method(covariance="none"), (0,))
-    yield "seed/published", Experiment("seed-cifar20", published, (0,))
 
 
 def esgr():
@@ -115,10 +111,8 @@ def comparison():
                 "esgr": method(per_class=2000),
                 "icarl": method(per_class=2000),
             }.get(name, ())
-            yield (
-                f"compare/{data}-{name}",
-                Experiment("evocl-mnist", changes, lender=f"esgr/{data}-gens" * (name == "esgr")),
-            )
+            seeds, lender = (0,) if name in ("dgr", "esgr") else SEEDS, f"esgr/{data}-gens" if name == "esgr" else ""
+            yield f"compare/{data}-{name}", Experiment("evocl-mnist", changes, seeds, lender)
 
 
 EXPERIMENTS = {name: each for group in (evocl, seed, esgr, cleas, kcema, comparison) for name, each in group()}

@@ -1,8 +1,8 @@
 """Injects faults into runs on three real nodes, and compares the weights with undisturbed runs'.
 
-    tests/bin/ray-lab 2 python -m benchmarks.faults [ROUNDS]
+    tests/bin/ray-lab 2 python -m benchmarks.faults [COUNT]
 
-A round gives each of the four methods each of the six faults, in a seeded order. It needs root. With ROUNDS 0,
+Each of the four methods gets COUNT faults of six kinds, in a seeded order. It needs root. With COUNT 0,
 the methods share one of each fault between them and nothing is published.
 """
 
@@ -133,12 +133,13 @@ class Trial:
             self.launch("resume", str(self.path))
 
 
-def main(rounds):
+def main(count):
     os.environ.update(ENVIRONMENT)
     rng, injected, noticed, changed, runs = random.Random(0), collections.Counter(), 0, 0, 0
     shell(f"mkdir {DISK} && mount -t tmpfs -o size=48m none {DISK}")
     shell(
-        f"ray start --head --node-ip-address={HEAD} --num-cpus=0 --include-dashboard=false --object-store-memory=200000000"
+        f"ray start --head --node-ip-address={HEAD} --num-cpus=0 --include-dashboard=false "
+        "--object-store-memory=200000000"
     )
     for host in os.environ["LAB_IPS"].split():
         start_node(host)
@@ -146,7 +147,7 @@ def main(rounds):
     for position, method in enumerate(RUNS):
         changes = [*RUNS[method], "cluster.workers=0"]
         expected = weights(distcl.run(f"{method}-digits", changes, out=DISK.parent / method, progress=False))
-        faults = rng.sample(FAULTS * rounds, 6 * rounds) if rounds else list(FAULTS[position::4])
+        faults = rng.sample((FAULTS * count)[position:][:count], count) if count else list(FAULTS[position::4])
         while faults:
             trial = Trial(method, DISK / "run", rng)
             while faults and trial.progresses():
@@ -158,7 +159,7 @@ def main(rounds):
             changed += weights(trial.path) != expected
             print(method, f"{injected.total()} faults so far, {changed} runs changed", flush=True)
             shell(f"rm -r {trial.path}")
-    if rounds:
+    if count:
         publish(
             "faults",
             {
@@ -173,4 +174,4 @@ def main(rounds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main(int(sys.argv[1]) if sys.argv[1:] else 13)

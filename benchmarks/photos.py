@@ -99,7 +99,7 @@ def command(*arguments):
     return done.stdout
 
 
-def updates(each=100, tests=20):
+def updates(each=100, tests=10):
     """10 classes at a time, in separate processes. Each step's images are deleted before the next."""
     source, root = cifar(), HERE / "updates"
     shutil.rmtree(root, ignore_errors=True)

@@ -24,7 +24,7 @@ def embed(embedder: Unit, folder: RunFolder, selections: list[Selection]) -> tup
     """A `Reader`. Only the files of the shards in flight are in memory."""
     shards = [(i, rows[at : at + SHARD]) for i, (_, rows) in enumerate(selections) for at in range(0, len(rows), SHARD)]
     folder.make(CACHE)
-    known = {}
+    known: dict[str, np.ndarray] = {}
     for name in folder.list(CACHE):
         if hashlib.sha256(content := folder.read(f"{CACHE}/{name}")).hexdigest() == name:
             known |= decode(content)

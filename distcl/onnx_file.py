@@ -79,7 +79,7 @@ def _add_framing(graph: onnx.GraphProto, frame: Frame) -> None:
             antialias=1,
             exclude_outside=1,
             keep_aspect_ratio_policy="not_smaller",
-            **resize,  # type: ignore[arg-type]
+            **resize,
         ),
         helper.make_node("CenterCropPad", ["scaled", "framed_size"], ["framed"], axes=[2, 3]),
         *graph.node,

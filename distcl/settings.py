@@ -70,7 +70,7 @@ class DataConfig(Section):
 
 class ScenarioConfig(Section):
     kind: ScenarioKind = "class"
-    """`class` and `instance` withhold task ids at test time; the others give them. The default is the method's first."""
+    """`class` and `instance` withhold task ids at test time; the others give them. Default: the method's first."""
     tasks: Annotated[int, Field(ge=1, le=1000)] = 5
     """Number of tasks; the first ones take the classes that an even split leaves over."""
     class_order: Literal["natural", "shuffled", "icarl"] | list[str] = "natural"

@@ -114,7 +114,7 @@ def _schedule(
             free = room - sum(workers for _, workers, _ in running.values())
             if waiting and max(1, waiting[0][1]) <= free and len(running) < 2 * (os.cpu_count() or 1):
                 member, workers = waiting.pop(0)
-                errors = tempfile.TemporaryFile()  # noqa: SIM115
+                errors: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
                 command = _command(RunFolder(folder.child(member.name)), member.config, workers) + options
                 process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
                 running[process] = member, max(1, workers), errors

@@ -25,16 +25,35 @@ _TRAIN = {"epochs": 3, "batch_size": 16, "lr": 0.01, "augment": []}
 _SMALL = {"backbone": "mlp", "widths": [24], "latent": 12, "train": _TRAIN}
 _GAN = {"generator": {"width": 8, "iterations": 6, "batch_size": 8}}
 TINY = {
-    "evocl": _SMALL | {"parents": 4, "offspring": 14, "chunk": 4, "generations": 12, "round": 5, "batch_size": 16, "probes": {"draws": 200}},
-    "seed": _SMALL | {"backbone": "resnet10", "widths": [4, 8], "experts": 2, "finetune": _TRAIN | {"augment": ["crop"]}},
+    "evocl": _SMALL
+    | {
+        "parents": 4,
+        "offspring": 14,
+        "chunk": 4,
+        "generations": 12,
+        "round": 5,
+        "batch_size": 16,
+        "probes": {"draws": 200},
+    },
+    "seed": _SMALL
+    | {"backbone": "resnet10", "widths": [4, 8], "experts": 2, "finetune": _TRAIN | {"augment": ["crop"]}},
     "esgr": _SMALL | _GAN | {"exemplars": 24},
-    "cleas": {"widths": [12, 8], "new": 4, "candidates": 8, "rollouts": 4, "group": 2, "steps": 6, "first_steps": 30, "final_steps": 30},
+    "cleas": {
+        "widths": [12, 8],
+        "new": 4,
+        "candidates": 8,
+        "rollouts": 4,
+        "group": 2,
+        "steps": 6,
+        "first_steps": 30,
+        "final_steps": 30,
+    },
     "dgr": _SMALL | _GAN,
     "icarl": _SMALL | {"exemplars": 24},
     "dsal": _SMALL | {"expansion": 64},
     **dict.fromkeys(["pass", "il2a", "ssre", "kcema"], _SMALL | {"finetune": _TRAIN}),
     **dict.fromkeys(["finetune", "joint", "lwf", "ewc", "fetril", "fecam"], _SMALL),
-}  # fmt: skip
+}
 
 
 def tiny(method, source, **method_keys):

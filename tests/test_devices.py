@@ -40,7 +40,7 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
             units[request.unit] = request.recipe[0](torch.device("meta"), *request.recipe[1])
         unit = units[request.unit]
         if isinstance(unit, Loop):
-            assert unit.step(1).is_meta
+            assert unit.step(min(1, unit.steps - 1)).is_meta
             steps += 1
         for name, arguments in request.invocations:
             if name in STEPS:

@@ -82,8 +82,15 @@ def test_each_variant_s_training_set(variant, balance, old, new):
 
 @pytest.mark.parametrize(
     ("final", "adaptation", "rate"),
-    [(4611, 5437, 15.19), (3388, 6393, 47.00), (3597, 4624, 22.21), (3576, 6243, 42.72), (3803, 5082, 25.17), (3560, 4865, 26.82)],
-)  # fmt: skip
+    [
+        (4611, 5437, 15.19),
+        (3388, 6393, 47.00),
+        (3597, 4624, 22.21),
+        (3576, 6243, 42.72),
+        (3803, 5082, 25.17),
+        (3560, 4865, 26.82),
+    ],
+)
 def test_the_forget_rate_of_the_published_rows(final, adaptation, rate):
     history = [[[[adaptation, 10_000]]], [[[2 * final - adaptation, 10_000]], [[adaptation, 10_000]]]]
     figures = class_figures(history)

@@ -129,9 +129,14 @@ def test_the_head_is_logistic_regression_and_the_drift_least_squares():
 
 @pytest.mark.parametrize(
     ("keys", "changes"),
-    [({}, True), ({"optimizer": "sgd"}, True), ({"refit": False, "mutation": UNSTEERED, "probes": {"clusters": 0}}, True),
-     ({"backbone": "convnet", "widths": [4]}, True), ({"freeze_extractor": True, "refit": False}, False)],
-)  # fmt: skip
+    [
+        ({}, True),
+        ({"optimizer": "sgd"}, True),
+        ({"refit": False, "mutation": UNSTEERED, "probes": {"clusters": 0}}, True),
+        ({"backbone": "convnet", "widths": [4]}, True),
+        ({"freeze_extractor": True, "refit": False}, False),
+    ],
+)
 def test_every_layer_of_the_extractor_changes_unless_frozen(keys, changes, data, tmp_path):
     first = state_of(run(tiny("evocl", data, **keys), tmp_path / "a", "scenario.tasks=1", "scenario.class_order=[0,1]"))
     last = state_of(run(tiny("evocl", data, **keys), tmp_path / "b"))

@@ -24,7 +24,8 @@ def written(config, path):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_it_listens_on_loopback_and_contacts_nothing_else(data, tmp_path):
     """In a namespace with an interface and a route that lead nowhere, so that Ray could choose them."""
-    network = "ip link add out type bridge; ip addr add 10.9.9.9/24 dev out; ip link set out up; ip route add default via 10.9.9.1"
+    network = "ip link add out type bridge; ip addr add 10.9.9.9/24 dev out; ip link set out up"
+    network += "; ip route add default via 10.9.9.1"
     trace = f"strace -f --seccomp-bpf -qq -e trace=connect,bind,sendto,sendmsg -o {tmp_path}/trace"
     config = written(tiny("evocl", data), tmp_path / "c.yaml")
     command = f"{network}; {trace} {sys.executable} -m distcl sweep {config} cluster.workers=2 --out {tmp_path}/sweep"

@@ -58,7 +58,8 @@ def launch_and_submit(data, out):
         config = tiny(method, home / "digits.npz") | {"cluster": {"workers": 2}}
         (job / f"{method}.yaml").write_text(yaml.safe_dump(config))
         if method == "cleas":
-            submit = "RAY_AUTH_MODE=token ray job submit --working-dir . -- python cluster/submit.py cleas.yaml --out runs/cleas"
+            submit = "RAY_AUTH_MODE=token ray job submit --working-dir ."
+            submit += " -- python cluster/submit.py cleas.yaml --out runs/cleas"
             shell(f"{ssh}{head} 'cd {job} && {submit}'")
         else:
             shell(f"ray rsync-up {lab}/cluster.yaml {job}/{method}.yaml {method}.yaml")

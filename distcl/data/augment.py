@@ -41,7 +41,7 @@ def cutout(images: Tensor) -> Tensor:
 
 
 def quarter_turns(images: Tensor) -> Tensor:
-    """[4 N, C, H, W]: the batch upright, then turned once, twice and three times. Oblong images are stretched to fit."""
+    """[4 N, C, H, W]: the batch upright, then turned once, twice and three times. Oblong ones are stretched."""
     turned = images.rot90(1, (2, 3))
     if turned.shape != images.shape:
         turned = F.interpolate(turned, images.shape[2:], mode="bilinear")

@@ -55,7 +55,7 @@ class Pictures:
         try:
             return item.read_bytes() if isinstance(item, Path) else item
         except OSError as error:
-            raise InputError(f"cannot read {item}: {error.strerror}") from None
+            raise InputError(f"cannot read {self.origin(row)}: {error.strerror}") from None
 
     def shape_of(self, row: int) -> Shape:
         with _opened(self.items[row], self.origin(row)) as image:

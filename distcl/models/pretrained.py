@@ -1,6 +1,7 @@
 """A frozen pretrained trunk from timm. The driver fetches it once; it then travels and is stored as a tree."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm
@@ -23,9 +24,9 @@ def fetch(config: TrunkConfig, size: int | str) -> Tree:
     if file and not Path(file).is_file():
         raise InputError(f"method.pretrained_file: {file} does not exist")
     try:
-        known = timm.get_pretrained_cfg(name)
+        known: Any = timm.get_pretrained_cfg(name)
         side = size if isinstance(size, int) else known.input_size[1]
-        options = {"img_size": side} if known.fixed_input_size else {}
+        options: dict[str, Any] = {"img_size": side} if known.fixed_input_size else {}
         overlay = {"file": file, "custom_load": False} if file else None
         network = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **options)
     except Exception as error:  # timm, the hub's client and each file format have their own
@@ -60,10 +61,11 @@ class Trunk(nn.Module):
     def __init__(self, trunk: Tree) -> None:
         super().__init__()
         self.standardise = Standardise(Inputs(frame_of(trunk).shape, tuple(trunk["mean"]), tuple(trunk["std"])))
-        self.network = timm.create_model(trunk["name"], num_classes=0, **trunk["options"])
-        load_weights(self.network, trunk["weights"])
+        network: Any = timm.create_model(trunk["name"], num_classes=0, **trunk["options"])
+        load_weights(network, trunk["weights"])
         if trunk["insert"]:
-            self.network.blocks[-1].mlp, self.network.norm = _Nothing(), nn.Identity()
+            network.blocks[-1].mlp, network.norm = _Nothing(), nn.Identity()
+        self.network = network
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -86,8 +88,8 @@ def last_feed_forward(trunk: Tree) -> dict[str, np.ndarray]:
     return found | {"gain": weights.get(f"{block}.ls2.gamma", np.ones_like(found["down_bias"]))}
 
 
-def _check_insertion(network: nn.Module, config: TrunkConfig) -> None:
-    mlp = network.blocks[-1].mlp if type(network) is timm.models.VisionTransformer else None
+def _check_insertion(network: Any, config: TrunkConfig) -> None:
+    mlp: Any = network.blocks[-1].mlp if type(network) is timm.models.VisionTransformer else None
     plain = type(mlp) is timm.layers.Mlp and "GELU" in type(mlp.act).__name__ and network.global_pool == "token"
     if not (plain and mlp.fc1.out_features == 4 * network.embed_dim):
         raise InputError(

@@ -21,7 +21,8 @@ MAX_FAILED_STARTS = 10
 WAITING_LINE_SECONDS = 30
 
 
-@ray.remote(max_restarts=0, concurrency_groups={"pulse": 1})  # a restarted actor would be blank, unnoticed
+# Never restarted: it would be blank, and the pool would not know.
+@ray.remote(max_restarts=0, concurrency_groups={"pulse": 1})  # type: ignore[call-overload]
 class Actor(Worker):
     def __init__(self, cpus: int) -> None:
         device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")

@@ -90,7 +90,7 @@ def descend(loss: Tensor, optimizer: torch.optim.Optimizer, lr: float, clip: flo
     parameters = _parameters(optimizer)
     loss.backward(inputs=parameters)
     if clip:
-        nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, clip)
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.step()

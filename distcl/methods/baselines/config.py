@@ -130,7 +130,7 @@ class DsalConfig(FrozenConfig):
 
 @method("kcema", "kcema:KcEma")
 class KcEmaConfig(NetworkConfig):
-    """Based on KC-EMA: more images of the same classes teach a student, which is now and then merged into the teacher."""
+    """Based on KC-EMA: more images of the same classes teach a student, now and then merged into the teacher."""
 
     scenarios = ("instance",)
     charts = (Chart("Teacher and student, on the phase's own images", "accuracy", ("teacher", "student"), "epoch"),)

@@ -33,7 +33,8 @@ class Readout(Generic[ConfigT]):
     def logits(self, features: Tensor) -> Tensor: ...
 
     def learn(self, data: Split, classes: int, key: Key) -> Tree:
-        return to_numpy(self.fit(*to_torch([data.images, data.labels], self.device), classes, key))
+        features, labels = to_torch([data.images, data.labels], self.device)
+        return to_numpy(self.fit(features, labels, classes, key))
 
     def score(self, data: Split) -> np.ndarray:
         return to_numpy(self.logits(to_torch(data.images, self.device)))

@@ -80,7 +80,8 @@ def search(
     rewards: list[float] = []
 
     while len(rewards) < config.candidates:
-        earlier, episode = len(rewards), []
+        earlier = len(rewards)
+        episode: list[tuple[Tensor, Tensor]] = []
         while len(episode) < settings.episode and len(rewards) < config.candidates:
             with seeded(*key, "act", len(rewards)):
                 if not episode:

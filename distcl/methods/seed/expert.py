@@ -1,6 +1,7 @@
 """An expert on its worker: training, fitting Gaussians, and scoring images."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,7 +82,7 @@ class Expert:
     def study(self, data: Split, compare: bool, keep_features: bool) -> Tree:
         """The new classes' Gaussians and, to `compare` experts, their mean KL divergence from each other."""
         features, fitted = self._fit(data)
-        found = {"gaussians": fitted, "features": features if keep_features else None}
+        found: Tree = {"gaussians": fitted, "features": features if keep_features else None}
         if compare and len(fitted.means) == 1:  # a lone class has no pairs, so it is held against the old ones
             divergences = self.known.join(fitted).divergences()
             found["score"] = float(divergences[-1, :-1].mean() + divergences[:-1, -1].mean()) / 2
@@ -109,7 +110,8 @@ class Expert:
 
     def _fit(self, data: Split) -> tuple[Tensor, Gaussians]:
         mirror = self.config.mirror and not self.config.pretrained
-        views = [self.network, lambda images: self.network(images.flip(3))][: 1 + mirror]
+        views: list[Callable[[Tensor], Tensor]] = [self.network]
+        views += [lambda images: self.network(images.flip(3))] * mirror
         features = torch.cat([infer(view, data.images, self.device) for view in views])
         labels = torch.tensor(data.labels, device=self.device).repeat(len(views))
         return features, Gaussians.fit(features, labels, self.config.shrinkage, self.config.covariance)
