@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-cluster lint docs
 
 demo: .venv/installed
 	$(BIN)/distcl run evocl-digits
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not cluster'
+
+test-cluster: .venv/installed
+	$(BIN)/pytest -m cluster
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Result files, timing, and the description of the machine."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -85,5 +86,6 @@ def _serve(prepare, number, pipe):
     torch.set_num_threads(1)
     work = prepare(number)
     pipe.send(None)
-    while True:
-        pipe.send(seconds(work, pipe.recv()))
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(seconds(work, pipe.recv()))

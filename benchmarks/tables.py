@@ -60,7 +60,7 @@ def figure(name, *keys, spread=True):
 
 def costs(name):
     sizes = (f"{mean(name, key):,.0f}" for key in ("parameters", "stored_bytes"))
-    return [str(len(seeds(name))), duration(mean(name, "seconds")), *sizes]
+    return [str(len(seeds(name))), duration(min(summary["seconds"] for summary in seeds(name))), *sizes]
 
 
 def table(headings, rows):

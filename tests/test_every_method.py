@@ -1,7 +1,7 @@
 """What every registered method must do."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from distcl.runtime.actors import ActorBackend
 from distcl.runtime.pool import Pool
 from distcl.settings import ClusterConfig
 from distcl.store.checkpoints import Checkpoints
-from tests.helpers import HEADLINE, digits, log_of, run, tiny, weights
+from tests.helpers import digits, log_of, run, tiny, weights
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -51,9 +51,11 @@ def test_two_workers_give_the_same_weights_as_none(method, data, reference, on_a
     assert ours.summary["accuracy_matrix"] == reference(method).summary["accuracy_matrix"]
 
 
-@pytest.mark.parametrize("method", HEADLINE)
-def test_one_worker_gives_the_same_weights(method, data, reference, local_ray, tmp_path):
-    assert weights(run(tiny(method, data), tmp_path, "cluster.workers=1")) == weights(reference(method))
+@every_method
+def test_one_worker_gives_the_same_weights(method, data, reference, on_actors, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "open_pool", lambda *_: nullcontext(Pool(on_actors)))
+    monkeypatch.setattr(on_actors, "workers", on_actors.workers[:1])
+    assert weights(run(tiny(method, data), tmp_path)) == weights(reference(method))
 
 
 @every_method

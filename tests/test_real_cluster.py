@@ -14,6 +14,7 @@ import yaml
 from tests.helpers import HEADLINE, ROOT, needs_namespaces, tiny, weights
 
 pytestmark = [
+    pytest.mark.cluster,
     needs_namespaces,
     pytest.mark.skipif(not (shutil.which("rsync") and Path("/usr/sbin/sshd").exists()), reason="needs rsync and sshd"),
     pytest.mark.timeout(900),

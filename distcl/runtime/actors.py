@@ -8,6 +8,7 @@ from typing import Any
 import ray
 import torch
 from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
+from rich.text import Text
 
 from distcl.errors import DistclError
 from distcl.runtime.pool import LOST
@@ -100,7 +101,7 @@ class ActorBackend:
         except RayTaskError as error:  # the method's own error, which would only happen again
             if isinstance(error.cause, DistclError):
                 raise error.cause from None
-            raise DistclError(f"worker {worker} failed:\n{error.traceback_str.strip()}") from None
+            raise DistclError(f"worker {worker} failed:\n{Text.from_ansi(str(error)).plain}") from None
         except LOSSES as error:
             return self._replace(worker, str(error))
         if worker in self.workers:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 Node = dict[str, float]
 """A node's resources."""
 
+STRAGGLER_SECONDS = 60
+"""How long to wait for more nodes when those that are up can already hold the workers."""
 CLUSTER_FILE = "~/ray_bootstrap_config.yaml"
 """Where `ray up` leaves it on the head."""
 
@@ -72,11 +74,13 @@ def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capaci
 
     # The file names an on-premises cluster's hosts, but only they know their resources.
     expected = 1 + min(file["max_workers"], len(file["provider"].get("worker_ips", ())))
-    deadline, reported = time.monotonic() + config.start_seconds, 0
+    begun, reported = time.monotonic(), 0
     while len(nodes := alive()) < expected:
-        if config.workers != "auto" and Capacity(nodes).room(config) >= config.workers and len(nodes) > 1:
+        waited = time.monotonic() - begun
+        enough = config.workers != "auto" and len(nodes) > 1 and Capacity(nodes).room(config) >= config.workers
+        if enough and waited > min(STRAGGLER_SECONDS, config.start_seconds):
             break
-        if time.monotonic() > deadline:
+        if waited > config.start_seconds:
             raise DistclError(
                 f"only {len(nodes)} of the cluster's {expected} nodes were up after {config.start_seconds:g} s "
                 "(cluster.start_seconds); to run on fewer, set cluster.workers"

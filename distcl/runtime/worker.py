@@ -31,7 +31,8 @@ class Worker:
         return f"{device}, pid {os.getpid()}"
 
     def run(self, request: Request) -> Any:
-        torch.set_num_threads(self.cpus)
+        if torch.get_num_threads() != self.cpus:
+            torch.set_num_threads(self.cpus)
         for unit in request.forget:
             del self.units[unit]
         if request.recipe:

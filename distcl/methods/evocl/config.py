@@ -61,7 +61,7 @@ class EvoCLConfig(TrunkConfig):
     """Generations between snapshots of the parents, at which steering takes new directions."""
     batch_size: Annotated[int, Field(ge=2)] = 128
     """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
-    chunk: PositiveInt = 8
+    chunk: PositiveInt = 24
     """Individuals scored in one batched pass. Raise it on a GPU."""
     mutation: MutationConfig = MutationConfig()
     probes: ProbeConfig = ProbeConfig()

@@ -5,6 +5,7 @@ task's key, the generation and its number, so losses and numbers are all that tr
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -124,7 +125,7 @@ class Population:
 
             def steered(mix: Tensor, noise: Tensor) -> Tensor:
                 genes = self._mutate((mix @ flat).unflatten(1, layer.shape), noise, sigma)
-                return torch.baddbmm(shared, genes, coordinates.expand(len(mix), -1, -1))
+                return (genes.flatten(0, 1) @ coordinates).view(-1, *shared.shape).add_(shared)
 
             return steered
 
@@ -139,7 +140,7 @@ class Population:
 
     def _brood(self, generation: int, numbers: np.ndarray) -> Brood:
         parents, rows = self.config.parents, np.arange(len(numbers))
-        draws = numpy_rng(*self.key, "children", generation).random((numbers.max() + 1, 4))[numbers].T
+        draws = _draws(self.key, generation, parents + self.config.offspring)[numbers].T
         is_parent = numbers < parents
         mother, father = np.where(is_parent, numbers, (draws[:2] * parents).astype(int))
         share = np.where(is_parent, 1, draws[2])
@@ -163,6 +164,12 @@ class Population:
         if elapsed < mutation.head_only and layer.name != "head":
             return 0.0
         return layer.scale * mutation.sigma * (1 - (1 - mutation.final) * elapsed)
+
+
+@lru_cache(1)
+def _draws(key: Key, generation: int, individuals: int) -> np.ndarray:
+    """For each individual: its two parents, their blend and its noise. Scoring and selection both need them."""
+    return numpy_rng(*key, "children", generation).random((individuals, 4))
 
 
 def _add_outer(matrices: Tensor, left: Tensor, right: Tensor, sigma: float) -> Tensor:

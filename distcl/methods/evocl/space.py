@@ -43,7 +43,11 @@ class Layer:
 
     def matrices(self, genes: Tensor) -> Tensor:
         """Genes [individuals, *shape] to [individuals, outputs, inputs + 1]."""
-        return self.base + genes if self.basis is None else (genes @ self.basis).add_(self.base)
+        return (
+            self.base + genes
+            if self.basis is None
+            else (genes.flatten(0, 1) @ self.basis).view(-1, *self.base.shape).add_(self.base)
+        )
 
 
 class Space:
