@@ -22,7 +22,8 @@ LEFT_OUT = ("classes", "confusion_matrix", "accuracy_matrix")
 def essence(config):
     """What decides a result, but for the seed."""
     tree = config.model_dump(include={"data", "scenario", "method"})
-    tree["method"].pop("generators_from", None)
+    for key in ("generators_from", "chunk"):  # a chunk's size changes rounding alone, as hardware does
+        tree["method"].pop(key, None)
     return tree
 
 

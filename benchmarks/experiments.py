@@ -29,7 +29,7 @@ def evocl():
             yield f"{name}-frozen", Experiment(f"evocl-{data}", split + method(freeze_extractor=True))
             yield f"{name}-sgd", Experiment(f"evocl-{data}", split + method(optimizer="sgd"))
             short = method(epochs=0, generations=generations, train__epochs=3, chunk=24)
-            yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short)
+            yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short, (0,))
     for tasks in (5, 10):
         yield f"evocl/cifar100-t{tasks}-default", Experiment("evocl-cifar100", (f"scenario.tasks={tasks}",), (0,))
 

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-import tempfile
+import shutil
 import time
 
 import numpy as np
@@ -14,15 +14,15 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-import distcl
-from benchmarks.common import in_turns, publish, seconds
+from benchmarks.accuracy import run_seed
+from benchmarks.common import RUNS, in_turns, publish, seconds
 from distcl.config import load_config
 from distcl.data.scenarios import Plan
 from distcl.data.split import Inputs
 from distcl.models.backbones import Architecture
 from distcl.models.gaussians import Gaussians, Scorer
 
-BATCH = 128
+BATCH, SEED = 128, 2
 AUGMENT = transforms.Compose([transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()])
 
 
@@ -100,7 +100,7 @@ class PlainSeed:
 
 
 def plain_protocol():
-    start, config = time.perf_counter(), load_config("seed-cifar20")
+    start, config = time.perf_counter(), load_config("seed-cifar20", {"seed": SEED})
     plan = Plan(config.data, config.scenario, config.seed)
     scenario = plan.read(plan.decode)
     seed = PlainSeed(config.method, Architecture.of(config.method, Inputs.measure(scenario.tasks[0].train.images)))
@@ -111,10 +111,11 @@ def plain_protocol():
 
 
 def our_protocol():
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        summary = distcl.run("seed-cifar20", ["cluster.workers=1", "cluster.cpus_per_worker=2"], out=folder).summary
-        return {"seconds": time.perf_counter() - start, "final_accuracy": summary["final_accuracy"]}
+    """It doubles as the last seed of the accuracy table."""
+    shutil.rmtree(RUNS / f"seed/default/seed-{SEED}", ignore_errors=True)
+    start = time.perf_counter()
+    summary = run_seed("seed/default", SEED, ["cluster.workers=1", "cluster.cpus_per_worker=2"]).summary
+    return {"seconds": time.perf_counter() - start, "final_accuracy": summary["final_accuracy"]}
 
 
 def scoring():

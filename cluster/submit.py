@@ -32,7 +32,8 @@ if arguments[0] in ON_CLUSTER and not any(argument.startswith("--address") for a
 for position, argument in enumerate(arguments[1:], 1):
     key, equals, value = argument.rpartition("=")
     is_input = key == "data.source" or not (equals or arguments[position - 1].startswith("--out"))
-    if is_input and value and Path(value).exists():
+    is_config = arguments[0] in ("run", "sweep") and not equals  # a folder may have a preset's name
+    if is_input and value and (Path(value).is_file() if is_config else Path(value).exists()):
         arguments[position] = key + equals + str(Path(value).resolve())
 os.chdir(Path.home())
 sys.argv[1:] = arguments

@@ -41,6 +41,7 @@ def execute(config: Config, folder: RunFolder, address: str | None, started: flo
             raise InputError(
                 f"{config.method.name} can only learn new classes, and already knows '{plan.revisited[0]}'"
             )
+        config.method.check(len(plan.classes))
         units = config.method.units(len(plan.classes))
 
         if not (isinstance(config.method, TrunkConfig) and config.method.pretrained):

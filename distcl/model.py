@@ -76,7 +76,7 @@ class Model:
             raise InputError(f"the model has not learned the class '{unknown[0]}'; {suggest(unknown[0], self.classes)}")
         predictions = self._label(((pictures.origin(row), item) for row, item in enumerate(pictures.items)), task, None)
         right = np.array([each.label for each in predictions]) == pictures.names
-        per_class = {name: right[pictures.names == name] for name in self.classes if name in present}
+        per_class = {name: right[pictures.rows_of(name)] for name in self.classes if name in present}
         return {
             "accuracy": float(right.mean()),
             "images": len(right),

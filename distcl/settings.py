@@ -157,6 +157,9 @@ class MethodConfig(Section):
         """How many workers the method can keep busy."""
         return 1
 
+    def check(self, classes: int) -> None:
+        """Raises `InputError`, before any training, if the method cannot learn so many."""
+
     def loan(self) -> tuple[str, str] | None:
         """To build on another run: the key that holds its path, and the key on which both runs must agree."""
         return None

@@ -139,6 +139,12 @@ def test_a_shuffled_order_replays_the_right_classes(generator, tmp_path):
     assert (tmp_path / "run/samples.png").exists()
 
 
+def test_icarl_needs_an_exemplar_for_each_class_before_it_trains(data, tmp_path):
+    with pytest.raises(distcl.InputError, match="6 classes need one each"):
+        run(tiny("icarl", data, exemplars=5), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_generator_is_written_once(data, tmp_path, monkeypatch):
     write, names = driver.RunFolder.write, []
     monkeypatch.setattr(

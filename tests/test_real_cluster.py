@@ -65,11 +65,13 @@ def launch_and_submit(data, out):
         else:
             shell(f"ray rsync-up {lab}/cluster.yaml {job}/{method}.yaml {method}.yaml")
             shell(f"ray submit {lab}/cluster.yaml cluster/submit.py -- {method}.yaml --out runs/{method}")
+    shell(f"ray submit {lab}/cluster.yaml cluster/submit.py -- sweep seed.yaml seed=0,1 --out runs/sweep")
     shell(f"ray rsync-down {lab}/cluster.yaml runs/ {out}/")
 
 
 def test_all_four_methods_run_on_a_cluster_that_had_neither_code_nor_data(data, reference, tmp_path):
     in_lab(3, "-c", "import sys, tests.test_real_cluster as t; t.launch_and_submit(*sys.argv[1:])", data, tmp_path)
+    assert weights(tmp_path / "sweep/seed_seed=0") == weights(reference("seed"))
     for method in HEADLINE:
         assert weights(tmp_path / method) == weights(reference(method))
         nodes = dict(re.findall(r"worker (\d+): node ([\d.]+)", (tmp_path / method / "log.txt").read_text()))

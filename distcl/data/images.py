@@ -1,9 +1,11 @@
 """Turns images as people store them into arrays of one shape."""
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +40,16 @@ class Pictures:
     """Each image's class name."""
     origin: Callable[[int], str]
     """Where image i is, for messages."""
+
+    def rows_of(self, name: str) -> np.ndarray:
+        return np.array(self._rows.get(name, []), int)
+
+    @cached_property
+    def _rows(self) -> dict[str, list[int]]:
+        rows = defaultdict(list)
+        for row, name in enumerate(self.names.tolist()):
+            rows[name].append(row)
+        return rows
 
     def decode(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
         if isinstance(self.items, np.ndarray):

@@ -176,11 +176,11 @@ def _order(classes: list[str], config: ScenarioConfig, seed: int) -> list[str]:
 
 def _split_class(source: Source, name: str, validation: float, seed: int) -> list[Selection]:
     """For training, validation and test. The draw depends on the class's name and the seed alone."""
-    train = np.flatnonzero(source.train.names == name)
+    train = source.train.rows_of(name)
     held_out = []
     for purpose, given in (("test", source.test), ("validation", source.validation)):
         if given is not None:
-            held_out.append(Selection(given, np.flatnonzero(given.names == name)))
+            held_out.append(Selection(given, given.rows_of(name)))
             continue
         count = math.ceil(TEST_SHARE * len(train)) if purpose == "test" else round(validation * len(train))
         shuffled, count = numpy_rng(seed, purpose, name).permutation(train), min(count, len(train) - 1)

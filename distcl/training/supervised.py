@@ -56,8 +56,7 @@ class Supervised(Loop):
         self.epoch, self._batches = 0, self.batches(0)
         self.steps = config.epochs * len(self._batches)
         self._half = config.mixed_precision and has_bfloat16(self.device)
-        if config.compile and self.device.type == "cuda":
-            model.compile()
+        self._loss = torch.compile(self.loss) if config.compile and self.device.type == "cuda" else None
 
     def batches(self, epoch: int) -> list[Tensor]:
         """The rows of each batch. Nearly equal sizes spare batch norm a last batch of one image."""
@@ -76,7 +75,7 @@ class Supervised(Loop):
         rows = rows.repeat(2) if len(rows) == 1 else rows  # batch norm refuses a single value
         images = augment(pixels(self.images[rows]), self.config.augment)
         with torch.autocast(self.device.type, torch.bfloat16) if self._half else nullcontext():
-            loss = self.loss(images.contiguous(memory_format=torch.channels_last), rows)
+            loss = (self._loss or self.loss)(images.contiguous(memory_format=torch.channels_last), rows)
         descend(loss, self.optimizers[0], learning_rate(self.config, index, self.steps), self.config.clip)
         return loss
 

@@ -3,6 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from distcl.errors import InputError
 from distcl.settings import Backbone, NetworkConfig, Section, Share, TrainConfig, method
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -112,3 +113,7 @@ class IcarlConfig(RehearsalConfig):
     """Dropout before the head."""
     exemplars: PositiveInt = 2000
     """K: real images kept, over all classes."""
+
+    def check(self, classes: int) -> None:
+        if self.exemplars < classes:
+            raise InputError(f"method.exemplars: {classes} classes need one each, but there are {self.exemplars}")

@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 from distcl.arrays import Weights
 from distcl.data.split import Split, Task
-from distcl.errors import InputError
 from distcl.methods.esgr.config import IcarlConfig
 from distcl.methods.esgr.exemplars import exemplars_of, keep_exemplars
 from distcl.methods.single_network import SingleNetwork, TrainedClassifier
@@ -52,8 +51,6 @@ class Icarl(SingleNetwork[IcarlConfig]):
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, seen = self.config, task.classes.stop
-        if config.exemplars < seen:
-            raise InputError(f"method.exemplars: {seen} classes need one each, but there are {config.exemplars}")
         real = task.train[numpy_rng(*work.key, "real").permutation(len(task.train))]
         new = [real.of_class(label)[: config.per_class or None] for label in task.classes]
         data = Split.join([exemplars_of(self, label) for label in range(task.classes.start)] + new)

@@ -96,6 +96,11 @@ class EvoCLConfig(TrunkConfig):
     def chunks(self) -> int:
         return math.ceil((self.parents + self.offspring) / self.chunk)
 
+    @property
+    def adapts(self) -> bool:
+        """Whether any loss involves the adapter."""
+        return bool(self.alpha) or self.past_loss
+
     def generations_for(self, images: int) -> int:
         return self.epochs * math.ceil(images / self.batch_size) or self.generations
 

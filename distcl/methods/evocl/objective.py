@@ -64,13 +64,14 @@ class Objective:
 
         `matrices` are those of the space's layers, less the first if its output is given as `first`.
         """
-        *extractor, head, adapter_in, adapter_out = matrices
+        *extractor, head = matrices[:-2] if self.config.adapts else matrices
         size, rows = len(batch.images), len(batch.labels)
         features = self._extract(extractor, batch, first, len(head))
         entropy = _cross_entropy(affine(head, features), batch.labels[:size])
         current, past = entropy[:, : batch.current].sum(1), entropy[:, batch.current :].sum(1)
         error = torch.zeros_like(past)
-        if self.config.alpha or rows > size:
+        if self.config.adapts:
+            adapter_in, adapter_out = matrices[-2:]
             previous = batch.previous.expand(len(head), -1, -1)
             adapted = _unit(affine(adapter_out, F.gelu(affine(adapter_in, previous))).add_(previous))
             past = past + _cross_entropy(affine(head, adapted[..., size:]), batch.labels[size:]).sum(1)

@@ -98,7 +98,7 @@ def survey(individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Te
     layers = {}
     for position, (name, module) in enumerate(modules.items()):
         part = name.split(".")[0]
-        if part == "extractor" and config.freeze_extractor:
+        if (part == "extractor" and config.freeze_extractor) or (part == "adapter" and not config.adapts):
             continue
         factors = {"head": mutation.head, "adapter": mutation.adapter}
         basis, scale = None, factors.get(part, 1.0 if position else mutation.first_layer)
