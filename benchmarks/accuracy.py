@@ -24,6 +24,8 @@ def essence(config):
     tree = config.model_dump(include={"data", "scenario", "method"})
     for key in ("generators_from", "chunk"):  # a chunk's size changes rounding alone, as hardware does
         tree["method"].pop(key, None)
+    if tree["method"].get("optimizer") == "evolution":
+        del tree["method"]["sgd_lr"]
     return tree
 
 

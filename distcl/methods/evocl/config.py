@@ -81,7 +81,7 @@ class EvoCLConfig(TrunkConfig):
     """Keep the first task's extractor."""
     optimizer: Literal["evolution", "sgd"] = "evolution"
     """`sgd` descends the same loss, one step for each generation."""
-    sgd_lr: PositiveFloat = 0.01
+    sgd_lr: PositiveFloat = 0.2
     """Peak learning rate of `optimizer: sgd`."""
 
     @model_validator(mode="after")
