@@ -25,6 +25,7 @@ from distcl.methods.baselines.dsal import DsalReadout
 from distcl.methods.baselines.fecam import FecamReadout
 from distcl.models.pretrained import Embedder, fetch
 from distcl.settings import DataConfig
+from distcl.training.supervised import has_bfloat16
 
 HERE = RUNS / "photos"
 BACKBONES = {
@@ -119,6 +120,7 @@ def updates(each=100, tests=10):
         command("update", root / f"run-{step - 1}", root / f"data-{step}", "--out", root / f"run-{step}")
     accuracy = json.loads(command("evaluate", root / "run-9", root / "checked", "--json"))["accuracy"]
     unit = embedder()
+    unit.trunk.forward = torch.autocast(unit.device.type, torch.bfloat16, has_bfloat16(unit.device))(unit.trunk.forward)
     arrays = [
         part
         for rows in kept.values()

@@ -1,5 +1,5 @@
 # Your own images, as one task: give data.source=FOLDER, then keep teaching it with `distcl update`
-data: {image_size: 224}
+data: {image_size: 112}  # 224 is a few points better, and over 4 times slower
 scenario: {tasks: 1}
 method:
   name: fecam
