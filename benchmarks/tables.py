@@ -41,6 +41,11 @@ def stored(name):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def needs(name):
+    """For a table that has nothing to show without this result."""
+    return lambda table: lambda: table() if stored(name) else "This has not been measured.\n"
+
+
 def seeds(name):
     return [summary for key, summary in stored(name).items() if key.startswith("seed")]
 
@@ -80,10 +85,12 @@ def comparison(data):
     return markdown_table(["Method", "Final / average", "Published", *COSTS], rows)
 
 
+@needs("compare/mnist-joint")
 def mnist():
     return comparison("mnist")
 
 
+@needs("compare/fashion-joint")
 def fashion():
     return comparison("fashion")
 
@@ -155,12 +162,13 @@ def cleas():
     return table(["MNIST", "Controller", "Candidates a task", "Accuracy", "Published"], rows)
 
 
+@needs("kcema/finetune")
 def kcema():
     titles = {"default": "**default**", "plain-average": "plain moving average", "finetune": "plain fine-tuning"}
 
     def points(name, key):
         values = [100 * summary[key] for summary in seeds(name)]
-        return f"{statistics.fmean(values):+.2f} ± {statistics.stdev(values):.2f}"
+        return f"{statistics.fmean(values):+.2f}" + (f" ± {statistics.stdev(values):.2f}" if values[1:] else "")
 
     rows = [
         (
@@ -187,6 +195,7 @@ def backbones():
     return markdown_table(["Backbone", "Images a second, one core", *readouts], cells)
 
 
+@needs("photos/updates")
 def photos():
     found = stored("photos/updates")
     cells = [f"{100 * found[key]:.1f}" for key in ("accuracy", "linear_probe")] + [
@@ -195,6 +204,7 @@ def photos():
     return markdown_table(["After 9 updates", "Linear probe, all at once", "Parameters", "Stored bytes"], [cells])
 
 
+@needs("photos/cost")
 def photos_cost():
     found = stored("photos/cost")
     keys = ("encoded_megabytes", "decoded_megabytes", "seconds", "peak_megabytes")
@@ -243,11 +253,13 @@ def seed_speed():
     )
 
 
+@needs("speed/esgr")
 def esgr_speed():
     share = stored("speed/esgr")["share_of_independent"]
     return f"Two workers train 10 generators at {share:.0%} of two independent processes' throughput.\n"
 
 
+@needs("speed/cleas")
 def cleas_speed():
     found = stored("speed/cleas")
     rates, titles = (
@@ -264,6 +276,7 @@ def cleas_speed():
     )
 
 
+@needs("speed/scaling")
 def scaling():
     cells = {}
     for row in stored("speed/scaling")["rows"]:
@@ -276,6 +289,7 @@ def scaling():
     )
 
 
+@needs("faults")
 def faults():
     found = stored("faults")
     return f"{found['faults']} faults in {found['runs']} runs changed the weights of {found['runs_changed']} runs.\n"

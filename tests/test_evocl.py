@@ -72,7 +72,7 @@ def test_fast_scores_equal_building_each_child_and_running_it(keys):
 
 @pytest.mark.parametrize("rank", [0, 1, 4])
 def test_a_mutation_has_deviation_sigma_and_its_rank(rank):
-    unit, _ = population(mutation={"steer": False, "sigma": 0.1, "first_layer": 1, "rank": rank})
+    unit, _ = population(offspring=200, mutation={"steer": False, "sigma": 0.1, "first_layer": 1, "rank": rank})
     unit.parents = torch.zeros_like(unit.parents)
     changes = np.array(
         [child(unit, 0, n)["extractor.1.1.weight"] - unit.best()["extractor.1.1.weight"] for n in range(4, 200)]
