@@ -12,9 +12,9 @@ from torch.nn.utils import parametrize
 from distcl.arrays import to_numpy
 from distcl.config import load_config
 from distcl.data.split import Inputs, Split
-from distcl.methods import kcema
 from distcl.methods.baselines import dsal, ewc, fecam, fetril, il2a, lwf, pass_, ssre
 from distcl.methods.esgr import dgr, icarl
+from distcl.methods.kcema import method as kcema
 from distcl.models.backbones import Architecture
 from tests.helpers import CPU, digits, run, tiny
 

@@ -1,4 +1,4 @@
-"""Instance-incremental learning, based on KC-EMA (Nie et al., arXiv 2406.03065). Its formulas are reconstructed."""
+"""A phase of KC-EMA: a student learns from labels and the teacher, and is merged into it."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from distcl.arrays import Tree, Weights, weights_of
 from distcl.data.split import Split, Task
-from distcl.methods.baselines.config import KcEmaConfig
+from distcl.methods.kcema.config import KcEmaConfig
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture, Standardise
