@@ -13,6 +13,7 @@ from distcl.data.split import Inputs, Split
 from distcl.methods.seed import expert
 from distcl.methods.seed.method import vote
 from distcl.models.backbones import Architecture
+from distcl.models.classifier import fold_batch_norm
 from distcl.models.gaussians import Gaussians, Scorer
 from tests.helpers import CPU, log_of, run, state_of, tiny, weights
 
@@ -22,6 +23,15 @@ def random_gaussians(size, classes, seed):
     labels = torch.arange(40 * classes) % classes
     features = torch.randn(len(labels), size) @ torch.randn(size, size) + 3 * labels[:, None] + 20
     return Gaussians.fit(features, labels, 0.01), features
+
+
+def test_folding_batch_norm_changes_no_feature():
+    network = Architecture(Inputs((1, 8, 8), (0.3,), (0.3,)), "resnet10", (4, 8), 6).build()
+    images = torch.rand(16, 1, 8, 8)
+    network(images)  # moves the statistics
+    expected = network.eval()(images)
+    torch.testing.assert_close(fold_batch_norm(network)(images), expected)
+    assert "BatchNorm" not in str(network)
 
 
 @given(st.integers(1, 12), st.integers(1, 5), st.integers(0, 100))

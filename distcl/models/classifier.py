@@ -1,11 +1,13 @@
 """An extractor with a linear head that grows as classes arrive, and inference in batches."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from distcl.arrays import Weights, to_torch
 from distcl.models.backbones import Architecture
@@ -47,6 +49,15 @@ class Pipeline(nn.Module):
 
 def place(module: nn.Module, device: torch.device) -> nn.Module:
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def fold_batch_norm(network: nn.Module) -> nn.Module:
+    """For inference alone: merges each batch norm into the convolution before it, in place."""
+    for stages in [module for module in network.eval().modules() if type(module) is nn.Sequential]:
+        for position, (first, second) in enumerate(pairwise(list(stages))):
+            if type(first) is nn.Conv2d and type(second) is nn.BatchNorm2d and second.track_running_stats:
+                stages[position], stages[position + 1] = fuse_conv_bn_eval(first, second), nn.Identity()
+    return network
 
 
 def pixels(images: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
 from distcl.data.split import Split
 from distcl.methods.seed.config import SeedConfig
 from distcl.models.backbones import Architecture
-from distcl.models.classifier import infer, place
+from distcl.models.classifier import fold_batch_norm, infer, place
 from distcl.models.gaussians import Gaussians, Scorer
 from distcl.models.linear import fit_drift
 from distcl.randomness import Key
@@ -72,7 +72,7 @@ class Expert:
 
     def __init__(self, device: torch.device, blueprint: Blueprint, shared: Weights, own: Weights) -> None:
         self.device, self.config = device, blueprint.config
-        self.network = place(blueprint.build(shared | own), device).eval()
+        self.network = place(fold_batch_norm(blueprint.build(shared | own)), device)
         self.cache: dict[str, Tensor] = {}
 
     def know(self, gaussians: Tree) -> None:
