@@ -3,7 +3,7 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["distcl*"]), "distcl.presets", "distcl.presets.paper"],
+    packages=[*find_packages(include=["distcl*"]), "distcl.presets", "distcl.presets.compare", "distcl.presets.paper"],
     package_dir={"distcl.presets": "configs"},
     package_data={"": ["*.yaml", "*.jinja", "py.typed"]},
 )

@@ -18,8 +18,7 @@ from pathlib import Path
 
 import distcl
 from benchmarks.common import publish
-from distcl.store.checkpoints import Checkpoints, encode, section
-from distcl.store.folder import RunFolder
+from tests.helpers import weights
 
 FAULTS = ("kill_worker", "freeze_worker", "kill_node", "cut_off_node", "kill_driver", "fill_disk")
 RUNS = {
@@ -49,10 +48,6 @@ def start_node(host):
     ssh(host, "ray stop --force")
     start = f"ray start --address={HEAD}:6379 --num-cpus=2 --object-store-memory=200000000"
     ssh(host, f"RAY_AUTH_TOKEN={ENVIRONMENT['RAY_AUTH_TOKEN']} {start} >/dev/null 2>&1")
-
-
-def weights(path):
-    return {name: encode(tree) for name, tree in section(Checkpoints(RunFolder(path)).load(), "model").items()}
 
 
 class Trial:

@@ -3,9 +3,15 @@ data: {source: cifar100}
 scenario: {class_order: icarl}
 method:
   name: evocl
-  latent: 128
-  train: {epochs: 10, lr: 3e-3, augment: [crop, flip]}
-  generations: 100
-  round: 50
-  buffer: 256
-  probes: {clusters: 2, rank: 24}
+  backbone: convnet
+  widths: [32, 64, 128]
+  latent: 256
+  train: {epochs: 20, lr: 3e-3, augment: [crop, flip]}
+  parents: 4
+  offspring: 20
+  generations: 40
+  mutation: {steer: false, sigma: 3e-4, head: 1, adapter: 1}
+  probes: {clusters: 0}
+  buffer: 450
+  alpha: 100
+  head_penalty: 3e-3

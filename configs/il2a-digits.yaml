@@ -4,3 +4,5 @@ method:
   name: il2a
   train: {epochs: 20}
   finetune: {epochs: 40}
+  distillation: 3
+  replay: 10

@@ -4,3 +4,5 @@ method:
   name: ssre
   train: {epochs: 20}
   finetune: {epochs: 40}
+  distillation: 3
+  threshold: 0.9

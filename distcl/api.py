@@ -79,7 +79,7 @@ def resume(
         return _sweep(Folder(path), changes, address, progress)
     config = folder.config(changes)
     if folder.has("summary.json"):
-        return Run(folder.location, folder.read_json("summary.json"))
+        return Run(folder.location, folder.summary())
     with folder.locked():
         return _execute(config, folder, address, progress)
 
@@ -96,20 +96,15 @@ def update(
     """Learns `data` as one more task, into a new run. The run at `path` is only read."""
     source, target = RunFolder(path), RunFolder(out)
     old = source.config()
-    if not source.has("summary.json"):
-        raise InputError(f"{source.location} is not finished: `distcl resume` continues it")
+    source.summary()  # refuses an unfinished run
     if old.method.sees_old_data:
         raise InputError(f"{old.method.name} needs the old data, so it cannot be updated")
     if f"{target.root}/".startswith(f"{source.root}/") and target.root != source.root:
         raise InputError(f"--out {target.location} is inside {source.location}, which an update never changes")
-    fresh = {
-        "data.source": os.fspath(data),
-        "scenario.tasks": old.scenario.tasks + 1,
-        "scenario.class_order": "natural",
-    }
+    fresh = {"data.source": os.fspath(data), "scenario.tasks": old.scenario.tasks + 1}
     if loan := old.method.loan():
         fresh[f"method.{loan[0]}"] = ""
-    config = source.config(parse_overrides(overrides) | fresh | _class_order(overrides))
+    config = source.config({"scenario.class_order": "natural"} | parse_overrides(overrides) | fresh)
     for key in ("seed", "data.image_size", "scenario.kind", *(f"method.{key}" for key in ("name", *old.method.fixed))):
         if reduce(getattr, key.split("."), config) != reduce(getattr, key.split("."), old):
             raise InputError(f"{key} cannot change in an update: the stored model depends on it")
@@ -127,7 +122,10 @@ def sweep(
     address: str | None = None,
     progress: bool = True,
 ) -> Sweep:
-    """Runs every combination side by side. `grid`: `["seed=0,1"]` or `{"seed": [0, 1]}`."""
+    """Runs every combination side by side. `grid`: `["seed=0,1"]` or `{"seed": [0, 1]}`.
+
+    A config may be a pattern of presets, such as `compare/*`.
+    """
     members = sweeps.expand([configs] if isinstance(configs, str | os.PathLike) else configs, grid)
     sweeps.create(folder := Folder(out), members)
     return _sweep(folder, {}, address, progress)
@@ -158,8 +156,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """`load(path).evaluate(...)`, across the cluster if there is an `address`. `overrides`: columns, `cluster` keys."""
     with _opened(path, address, overrides) as model:
-        columns = RunFolder(path).config(overrides).data.model_dump(include={"image_column", "label_column"})
-        return model.evaluate(data, task, **columns)
+        return model.evaluate(data, task, **model.config.data.model_dump(include={"image_column", "label_column"}))
 
 
 def export(path: Location, output: Location, *, task: int | None = None) -> None:
@@ -187,18 +184,11 @@ def report(paths: Location | Sequence[Location], output: Location | None = None)
     return comparison
 
 
-def _class_order(overrides: Overrides) -> dict[str, Any]:
-    return {key: value for key, value in parse_overrides(overrides).items() if key == "scenario.class_order"}
-
-
 def _entries(path: Location) -> list[Entry]:
     folder = RunFolder(path)
     if folder.has("sweep.json"):
         runs = [(RunFolder(folder.child(member.name)), member.label) for member in sweeps.members_of(folder)]
         return [Entry.read(each, label) for each, label in runs if each.has("summary.json")]
-    folder.config()
-    if not folder.has("summary.json"):
-        raise InputError(f"{folder.location} is not finished: `distcl resume` continues it")
     return [Entry.read(folder)]
 
 
@@ -212,10 +202,10 @@ def _opened(path: Location, address: str | None, overrides: Overrides) -> Iterat
     from distcl.runtime.connect import inline_pool, open_pool
 
     if address is None:
-        yield Model(folder, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
+        yield Model(folder, config, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
         return
     with open_pool(config.cluster, 2**16, address, config.method.own_code()) as pool:
-        yield Model(folder, pool)
+        yield Model(folder, config, pool)
 
 
 def _sweep(folder: Folder, changes: Overrides, address: str | None, progress: bool) -> Sweep:

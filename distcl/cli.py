@@ -70,7 +70,7 @@ def predict(
     if output:
         check_output(output, [".csv", ".parquet"])
     changes = [each for each in inputs if each.startswith("cluster.") and "=" in each]
-    files = [each for each in inputs if each not in changes] if changes else inputs
+    files = [each for each in inputs if each not in changes]
     unreadable: list[str] = []
     rows = api.predict(folder, files, task=task, address=address, overrides=changes, unreadable=unreadable)
     if output:
@@ -101,7 +101,9 @@ def evaluate(
 
 @app.command()
 def sweep(
-    arguments: Annotated[list[str], typer.Argument(metavar="CONFIG... [KEY=A,B]...", help="Configs, then values.")],
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="CONFIG... [KEY=A,B]...", help="Configs or patterns of presets, then values.")
+    ],
     out: Out,
     address: Address = None,
 ) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +14,11 @@ from distcl.data.scenarios import Past, Plan, Scenario
 from distcl.data.split import Inputs, Split, Task
 from distcl.embedding import CACHE, embed
 from distcl.errors import InputError
+from distcl.evaluation import Examiner
 from distcl.methods.base import TRUNK, create_method
 from distcl.methods.workspace import Workspace
 from distcl.reporting.files import write_results, write_tensorboard
-from distcl.reporting.metrics import Tally, accuracy, accuracy_figures, class_figures, difference, tally
+from distcl.reporting.metrics import accuracy
 from distcl.reporting.wording import percent
 from distcl.runtime.connect import open_pool
 from distcl.runtime.inline import threads
@@ -99,6 +99,7 @@ class Driver:
         inputs = Inputs.of(self.before["inputs"]) if "run" in parts else Inputs.measure(scenario.tasks[0].train.images)
         self.method = create_method(config.method, inputs, pool)
         self.method.state, self.method.tasks = dict(self.learned), [range(*each) for each in self.before["tasks"]]
+        self.examiner = Examiner(self.method, scenario, config.scenario)
         if loan := config.method.loan():
             self.borrow(*loan)
         self.waiting: list[tuple[Task, Workspace]] = []
@@ -137,67 +138,27 @@ class Driver:
             self.method.learn(task, work)
         self.method.tasks.append(task.classes)
 
-        result: Tree = {
-            "test": self.evaluate(self.scenario.test),
-            "validation": self.evaluate(self.scenario.validation),
-        }
-        for split, tallies in result.items():
-            if (value := accuracy(*tallies)) is not None:
+        result, shown = self.examiner.examine(), []
+        for split in ("test", "validation"):
+            if (value := accuracy(*result[split])) is not None:
                 work.record(split, "accuracy", value)
-        shown = (percent(accuracy(*(each for each in tallies if each is not None))) for tallies in result.values())
+            shown.append(percent(accuracy(*(each for each in result[split] if each is not None))))
         log.info("task %d: accuracy so far is %s (test), %s (validation)", task.index, *shown)
-        if self.config.scenario.kind == "instance" and not self.before["past"]:
-            result["base"] = accuracy(*self.evaluate([self.scenario.tasks[0].train]))
         self.learned = dict(self.method.state)
         self.results.append(result | {"metrics": work.rows()})
         if self.config.tensorboard:
             write_tensorboard(self.folder, task.index, work.rows())
 
-    def classify(self, splits: Sequence[Split], task_ids: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
-        """True and predicted labels for each task that is at hand and has been learned."""
-        task_ids = task_ids or self.config.scenario.task_ids
-        return [
-            (
-                split.labels,
-                self.method.predict(split, task.index if task_ids else None).argmax(1) if len(split) else split.labels,
-            )
-            for task, split in zip(self.scenario.tasks, splits)
-            if task.index < len(self.method.tasks)
-        ]
-
-    def evaluate(self, splits: Sequence[Split], task_ids: bool = False) -> list[Tally | None]:
-        """None stands for each task whose data is gone. An `instance` scenario has one set for all its tasks."""
-        gone = 0 if self.config.scenario.kind == "instance" else self.scenario.tasks[0].index
-        return [None] * gone + [tally(*labels) for labels in self.classify(splits, task_ids)]
-
     def finish(self) -> dict[str, Any]:
-        classes, history = self.scenario.classes, [result["test"] for result in self.results]
-        confusion = np.zeros((len(classes), len(classes)), int)
-        for labels in self.classify(self.scenario.test):
-            np.add.at(confusion, labels, 1)
+        pictures, confusion = self.method.pictures(), self.examiner.confusion()
         summary = {
             "method": self.config.method.name,
-            "task_ids": self.config.scenario.task_ids,
-            "inherited_tasks": self.scenario.tasks[0].index,
-            **accuracy_figures(history),
-            **class_figures(history),
-            "task_aware_accuracy": None,
-            "validation": accuracy_figures([result["validation"] for result in self.results]),
-        }
-        if self.config.scenario.kind == "instance":
-            for figures in (summary, summary["validation"]):
-                curve = figures["incremental_accuracy"]
-                figures["promotion"] = None if self.before["past"] else difference(curve[-1], curve[0])
-            summary["base_forgetting"] = difference(self.results[0].get("base"), self.results[-1].get("base"))
-        elif not self.before["past"]:
-            summary["task_aware_accuracy"] = accuracy(*self.evaluate(self.scenario.test, task_ids=True))
-        pictures = self.method.pictures()
-        summary |= {
-            "classes": classes,
+            **self.examiner.figures(self.results),
+            "classes": self.scenario.classes,
             "parameters": self.method.parameters,
             "stored_bytes": self.method.stored_bytes,
             "seconds": round(time.monotonic() - self.started, 1),
-            "confusion_matrix": confusion.tolist(),
+            "confusion_matrix": confusion,
         }
         self.folder.delete(CACHE)
         metrics = [[index, *row] for index, result in enumerate(self.results) for row in result["metrics"]]
@@ -216,16 +177,16 @@ class Driver:
 
     def checkpoint(self) -> None:
         """The model as the last finished task left it, and the work done since."""
+        finished = self.method.tasks[: len(self.results)]  # a background job may save while a task is being examined
         run = {
             "classes": self.scenario.classes,
-            "tasks": [[classes.start, classes.stop] for classes in self.method.tasks],
+            "tasks": [[classes.start, classes.stop] for classes in finished],
             "past": self.before["past"],
             "inputs": dataclasses.asdict(self.method.inputs),
             "data": self.scenario.fingerprint,
             "seconds": time.monotonic() - self.started,
             "timeline": self.timeline(),
         }
-        run["tasks"] = run["tasks"][: len(self.results)]
         parts = {"run": run} | {f"model/{name}": tree for name, tree in self.learned.items()}
         parts |= {f"results/{index}": result for index, result in enumerate(self.results)}
         for _, work in self.waiting:

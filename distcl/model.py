@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distcl.config import Config
 from distcl.data.distortions import distort
 from distcl.data.images import Frame, Picture, decode, image_files
 from distcl.data.sources import open_source
 from distcl.data.split import Inputs, Split
 from distcl.embedding import SHARD
 from distcl.errors import InputError, suggest
-from distcl.methods.base import TRUNK, create_method
+from distcl.methods.base import TRUNK, create_method, in_shards
 from distcl.runtime.pool import Pool
 from distcl.settings import DataConfig
 from distcl.store.checkpoints import Checkpoints, section
@@ -37,8 +38,8 @@ class Prediction(NamedTuple):
 class Model:
     """The model as the run's last finished task left it."""
 
-    def __init__(self, folder: RunFolder, pool: Pool) -> None:
-        self.config = folder.config()
+    def __init__(self, folder: RunFolder, config: Config, pool: Pool) -> None:
+        self.config = config
         parts = Checkpoints(folder).load(lambda name: name == "run" or name.startswith("model/"))
         if parts is None or not parts["run"]["tasks"]:
             raise InputError(f"{folder.location} has not finished a task yet: `distcl resume` continues it")
@@ -123,8 +124,7 @@ class Model:
             return images
         from distcl.models.pretrained import Embedder
 
-        shards = [images[start : start + SHARD] for start in range(0, len(images), SHARD)]
-        return Split.of(np.concatenate(self.method.hosted(TRUNK, Embedder).map("embed", shards)))
+        return Split.of(in_shards(self.method.hosted(TRUNK, Embedder), "embed", images, SHARD))
 
 
 def _expand(inputs: Input | Iterable[Input]) -> Iterator[Picture]:

@@ -1,5 +1,6 @@
 """Sweeps: a folder of runs, each with its own driver process, that share one cluster."""
 
+import fnmatch
 import itertools
 import logging
 import os
@@ -9,12 +10,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from distcl.config import Config, Overrides, load_config, parse_overrides, split_choices
+from distcl.config import Config, Overrides, load_config, parse_overrides, presets, split_choices
 from distcl.errors import InputError
 from distcl.store.files import Folder, Location
 from distcl.store.folder import RunFolder
@@ -37,6 +38,7 @@ class Member:
 def expand(configs: Sequence[Location], grid: Grid) -> list[Member]:
     """Every combination, checked before anything starts."""
     choices = {key: list(values) for key, values in grid.items()} if isinstance(grid, Mapping) else split_choices(grid)
+    configs = [each for config in configs for each in _matching(config)]
     combinations = list(itertools.islice(itertools.product(configs, *choices.values()), MAX_RUNS + 1))
     if not 0 < len(combinations) <= MAX_RUNS:
         raise InputError(f"a sweep needs a config, a value for each key, and {MAX_RUNS:,} runs at most")
@@ -51,6 +53,12 @@ def expand(configs: Sequence[Location], grid: Grid) -> list[Member]:
         label = " ".join([stem, *(each for each in swept if not each.startswith("seed="))])
         members[name.lower()] = Member(name, label, load_config(source, changes))
     return list(members.values())
+
+
+def _matching(config: Location) -> Sequence[Location]:
+    """The presets that a pattern stands for, or else the config itself."""
+    found = [] if Path(config).is_file() else fnmatch.filter(presets(), os.fspath(config))
+    return found or [config]
 
 
 def create(folder: Folder, members: list[Member]) -> None:
@@ -82,9 +90,7 @@ def finish(folder: Folder, members: list[Member], address: str | None) -> dict[s
     for _, group in itertools.groupby(sorted(waiting, key=_worker_size), _worker_size):
         alike = list(group)
         cluster, environment = alike[0].config.cluster, dict(os.environ)
-        if cluster.workers == 0 and address:
-            raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
-        with nullcontext() if cluster.workers == 0 else connected(cluster, address) as capacity:
+        with connected(cluster, address) as capacity:
             if capacity is None:
                 room, counts, options = max(1, (os.cpu_count() or 1) // cluster.cpus_per_worker), [0] * len(alike), []
             else:

@@ -52,7 +52,6 @@ TINY = {
     "icarl": _SMALL | {"exemplars": 24},
     "dsal": _SMALL | {"expansion": 64},
     **dict.fromkeys(["pass", "il2a", "ssre", "kcema"], _SMALL | {"finetune": _TRAIN}),
-    **dict.fromkeys(["finetune", "joint", "lwf", "ewc", "fetril", "fecam"], _SMALL),
 }
 
 
@@ -60,7 +59,7 @@ def tiny(method, source, **method_keys):
     return {
         "data": {"source": str(source)},
         "scenario": {"tasks": 3},
-        "method": {"name": method, **TINY[method], **method_keys},
+        "method": {"name": method, **TINY.get(method, _SMALL), **method_keys},
         "cluster": {"workers": 0, "gpus_per_worker": 0},
     }
 

@@ -41,6 +41,15 @@ def test_seeds_are_grouped_and_protocols_kept_apart(data, tmp_path):
     )
 
 
+def test_a_folder_whose_classes_changed_is_another_protocol(tmp_path):
+    images, labels = digits()
+    runs = []
+    for seed, names in enumerate(["abcdef", "abcdeg"]):
+        np.savez(tmp_path / "a.npz", x=images, y=np.array([*names])[labels])
+        runs.append(run(tiny("finetune", tmp_path / "a.npz"), tmp_path / names, f"seed={seed}"))
+    assert [[len(row.entries) for row in rows] for rows in distcl.report(runs).tables.values()] == [[1], [1]]
+
+
 def test_labels_stay_text_in_every_format(reference):
     entry = distcl.report(reference("finetune")).rows[0].entries[0]
     comparison = distcl.api.Comparison(

@@ -80,10 +80,9 @@ class Method(ABC, Generic[ConfigT]):
         return self._hosted[entry][1]
 
 
-def in_shards(unit: Unit, method: str, images: Split, *arguments: Any) -> np.ndarray:
-    """Calls `method(shard, *arguments)` on all workers, and joins the rows that it returns."""
-    shards = [images[start : start + SHARD] for start in range(0, len(images), SHARD)]
-    return np.concatenate(unit.map(method, shards, *arguments))
+def in_shards(unit: Unit, method: str, images: Split, size: int = SHARD) -> np.ndarray:
+    """Calls `method(shard)` on all workers, and joins the rows that it returns."""
+    return np.concatenate(unit.map(method, [images[start : start + size] for start in range(0, len(images), size)]))
 
 
 def create_method(config: MethodConfig, inputs: Inputs, pool: Pool) -> Method[Any]:

@@ -27,13 +27,16 @@ class Entry:
 
     @staticmethod
     def read(folder: RunFolder, label: str = "") -> "Entry":
-        return Entry(dict(flatten(folder.config().model_dump())), folder.read_json("summary.json"), label)
+        return Entry(dict(flatten(folder.config().model_dump())), folder.summary(), label)
 
     def settings(self, *sections: str) -> dict[str, str]:
-        chosen = {key: value for key, value in self.config.items() if key.split(".")[0] in sections}
-        return {
-            key: str(value) for key, value in chosen.items() if not key.endswith("_from")
-        }  # a loan changes no result
+        """Without a loan's key, which changes no result."""
+        keys = (key for key in self.config if key.split(".")[0] in sections and not key.endswith("_from"))
+        return {key: str(self.config[key]) for key in keys}
+
+    def protocol(self) -> tuple[Any, ...]:
+        """The config alone does not tell: a folder's classes can change, and an update names only its last data."""
+        return self.settings("data", "scenario"), sorted(self.summary["classes"]), self.summary["inherited_tasks"]
 
     def value(self, key: str) -> float | None:
         figures = self.summary["validation"] if key.startswith("validation_") else self.summary
@@ -67,7 +70,7 @@ class Comparison:
     SUFFIXES = (".html", ".md", ".csv", ".tex", ".parquet")
 
     def __init__(self, entries: list[Entry]) -> None:
-        protocols = _grouped(entries, lambda entry: entry.settings("data", "scenario"))
+        protocols = _grouped(entries, Entry.protocol)
         self.tables: dict[str, list[Row]] = {}
         """By their protocol's description; the best final accuracy comes first."""
         for alike in protocols:
@@ -75,6 +78,7 @@ class Comparison:
             title = f"{first.config['data.source']}: {wording.protocol(first.summary)}"
             rivals = [group[0] for group in protocols if group[0].config["data.source"] == first.config["data.source"]]
             title = "; ".join([title, *_differences(first, rivals, "data", "scenario")])
+            title += f" ({len(self.tables) + 1})" * (title in self.tables)
             self.tables[title] = sorted(_rows(alike), key=lambda row: -(row.statistics("final_accuracy")[0] or 0))
 
     @property

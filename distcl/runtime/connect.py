@@ -32,15 +32,13 @@ def open_pool(
     config: ClusterConfig, units: int, address: str | None = None, modules: Sequence[str] = ()
 ) -> Iterator[Pool]:
     """`modules`: the user's own, which the workers need too."""
-    if config.workers == 0:
-        if address:
-            raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
-        pool = inline_pool(config)
-        with closing(pool.backend):
-            log.info("working in this process: %s", pool.backend.worker.describe())  # type: ignore[attr-defined]
-            yield pool
-        return
     with connected(config, address, modules) as capacity:
+        if capacity is None:
+            pool = inline_pool(config)
+            with closing(pool.backend):
+                log.info("working in this process: %s", pool.backend.worker.describe())  # type: ignore[attr-defined]
+                yield pool
+            return
         from distcl.runtime.actors import ActorBackend
 
         with closing(ActorBackend(capacity.workers(config, units), capacity.gpu_share(config), config)) as backend:
@@ -49,8 +47,16 @@ def open_pool(
 
 
 @contextmanager
-def connected(config: ClusterConfig, address: str | None, modules: Sequence[str] = ()) -> Iterator[Capacity]:
-    """Uses the Ray that this process is connected to, else the one at `address`, else a private one."""
+def connected(config: ClusterConfig, address: str | None, modules: Sequence[str] = ()) -> Iterator[Capacity | None]:
+    """Uses the Ray that this process is connected to, else the one at `address`, else a private one.
+
+    It gives None for a config that needs no Ray.
+    """
+    if config.workers == 0:
+        if address:
+            raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
+        yield None
+        return
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield Capacity(_alive())
         return

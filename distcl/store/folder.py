@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from distcl.config import Config, Overrides, config_from_yaml
 from distcl.errors import InputError
@@ -24,6 +25,12 @@ class RunFolder(Folder):
             reason = "it lacks config.yaml or checkpoints/" if self.has("") else "it does not exist"
             raise InputError(f"{self.location} is not a run folder: {reason}")
         return config_from_yaml(self.read("config.yaml"), self.child("config.yaml"), overrides)
+
+    def summary(self) -> dict[str, Any]:
+        if not self.has("summary.json"):
+            self.config()  # it may be no run at all
+            raise InputError(f"{self.location} is not finished: `distcl resume` continues it")
+        return self.read_json("summary.json")
 
     @contextmanager
     def creating(self, config: Config, inherit: Callable[[], None] = lambda: None) -> Iterator[None]:

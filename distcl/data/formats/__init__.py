@@ -1,28 +1,17 @@
 """Finds the format and the splits of a data set from its files."""
 
-import gzip
-import json
-import math
 import re
-import unicodedata
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
 from distcl.data.formats.folders import read_folders
 from distcl.data.formats.idx import read_idx
-from distcl.data.formats.naming import SPLITS, name_labels, pick, split_of
+from distcl.data.formats.naming import SPLITS, split_of
 from distcl.data.formats.npz import read_npz
 from distcl.data.formats.parquet import read_shards
-from distcl.data.images import Pictures, image_files
-from distcl.errors import InputError, suggest
+from distcl.data.images import Pictures
+from distcl.errors import InputError
 from distcl.settings import DataConfig
 
 

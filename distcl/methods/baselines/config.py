@@ -52,11 +52,11 @@ class PrototypeConfig(NetworkConfig):
     """The first task."""
     finetune: TrainConfig = TrainConfig(epochs=3, lr=1e-3)
     """Later tasks."""
-    distillation: NonNegativeFloat = 1.0
+    distillation: NonNegativeFloat = 30.0
     """Weight of the mean distance between an image's old and new features."""
-    replay: NonNegativeFloat = 10.0
+    replay: NonNegativeFloat = 1.0
     """Weight of the old classes' prototypes in the loss."""
-    temperature: PositiveFloat = 1.0
+    temperature: PositiveFloat = 0.1
     """Divides the logits in training."""
 
 

@@ -9,10 +9,11 @@ from torch.nn import functional as F
 
 from distcl.data.split import Split, Task
 from distcl.methods.esgr.config import DgrConfig
+from distcl.methods.esgr.exemplars import real_images
 from distcl.methods.esgr.gan import GanTraining, Sampler
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
-from distcl.randomness import Key, numpy_rng
+from distcl.randomness import Key
 from distcl.training.supervised import ClassifierTraining
 
 
@@ -30,8 +31,7 @@ class Dgr(SingleNetwork[DgrConfig]):
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, sizes = self.config, self.state.get("sizes", [])
-        real = task.train[numpy_rng(*work.key, "real").permutation(len(task.train))]
-        real = Split.join([real.of_class(label)[: config.per_class or None] for label in task.classes])
+        real = real_images(task, config.per_class, work.key)
         data, past = real, real.images[:0]
         if task.index:
             past = self._sample(task.index - 1, sum(sizes), work)

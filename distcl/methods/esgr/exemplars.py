@@ -1,4 +1,4 @@
-"""The real images that a method keeps, under one budget for all classes."""
+"""The real images that a method trains on, and those that it keeps under one budget for all classes."""
 
 from typing import Any
 
@@ -9,6 +9,12 @@ from distcl.data.split import Split, Task
 from distcl.methods.esgr.config import Selection
 from distcl.methods.single_network import SingleNetwork
 from distcl.randomness import Key, numpy_rng
+
+
+def real_images(task: Task, per_class: int, key: Key) -> Split:
+    """A random `per_class` images of each new class, or with 0 all of them, sorted by class."""
+    shuffled = task.train[numpy_rng(*key, "real").permutation(len(task.train))]
+    return Split.join([shuffled.of_class(label)[: per_class or None] for label in task.classes])
 
 
 def keep_exemplars(method: SingleNetwork[Any], task: Task, budget: int, selection: Selection, key: Key) -> None:

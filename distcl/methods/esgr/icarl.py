@@ -8,12 +8,12 @@ from torch.nn import functional as F
 from distcl.arrays import Weights
 from distcl.data.split import Split, Task
 from distcl.methods.esgr.config import IcarlConfig
-from distcl.methods.esgr.exemplars import exemplars_of, keep_exemplars
+from distcl.methods.esgr.exemplars import exemplars_of, keep_exemplars, real_images
 from distcl.methods.single_network import SingleNetwork, TrainedClassifier
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import Pipeline
-from distcl.randomness import Key, numpy_rng
+from distcl.randomness import Key
 from distcl.training.supervised import ClassifierTraining
 
 SHARPNESS = 20
@@ -51,9 +51,8 @@ class Icarl(SingleNetwork[IcarlConfig]):
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, seen = self.config, task.classes.stop
-        real = task.train[numpy_rng(*work.key, "real").permutation(len(task.train))]
-        new = [real.of_class(label)[: config.per_class or None] for label in task.classes]
-        data = Split.join([exemplars_of(self, label) for label in range(task.classes.start)] + new)
+        old = [exemplars_of(self, label) for label in range(task.classes.start)]
+        data = Split.join([*old, real_images(task, config.per_class, work.key)])
         arguments = data, config, self.architecture, seen, self.state.get("network")
         self.state["network"] = work.train("classifier", DistilledTraining, *arguments).result()
         keep_exemplars(self, task, config.exemplars, "herding", work.key)
