@@ -16,7 +16,7 @@ from benchmarks.experiments import EXPERIMENTS
 from distcl.config import load_config
 from distcl.store.folder import RunFolder
 
-LEFT_OUT = ("classes", "confusion_matrix", "accuracy_matrix")
+LEFT_OUT = ("classes", "data_hash", "confusion_matrix", "accuracy_matrix")
 
 
 def essence(config):

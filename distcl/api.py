@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -173,23 +172,26 @@ def report(paths: Location | Sequence[Location], output: Location | None = None)
     """Compares runs and sweeps. The `output`'s suffix picks HTML, Markdown, CSV, LaTeX or Parquet."""
     if output is not None:
         check_output(Path(output), Comparison.SUFFIXES)
-    entries = [
-        entry for path in ([paths] if isinstance(paths, str | os.PathLike) else paths) for entry in _entries(path)
-    ]
-    if not entries:
+    comparison = _compare([paths] if isinstance(paths, str | os.PathLike) else paths)
+    if not comparison.rows:
         raise InputError("none of the runs is finished: `distcl resume` continues them")
-    comparison = Comparison(entries)
     if output is not None:
         write_output(Path(output), comparison.render(Path(output).suffix.lower()))
     return comparison
 
 
-def _entries(path: Location) -> list[Entry]:
-    folder = RunFolder(path)
-    if folder.has("sweep.json"):
-        runs = [(RunFolder(folder.child(member.name)), member.label) for member in sweeps.members_of(folder)]
-        return [Entry.read(each, label) for each, label in runs if each.has("summary.json")]
-    return [Entry.read(folder)]
+def _compare(paths: Iterable[Location]) -> Comparison:
+    entries, unfinished = [], []
+    for folder in map(RunFolder, paths):
+        if not folder.has("sweep.json"):
+            entries.append(Entry.read(folder))
+            continue
+        for member in sweeps.members_of(folder):
+            if folder.has(f"{member.name}/summary.json"):
+                entries.append(Entry.read(RunFolder(folder.child(member.name)), member.label))
+            else:
+                unfinished.append(member.name)
+    return Comparison(entries, unfinished)
 
 
 @contextmanager
@@ -212,7 +214,7 @@ def _sweep(folder: Folder, changes: Overrides, address: str | None, progress: bo
     members = sweeps.members_of(folder, changes)
     with folder.locked(), _logged(folder, progress):
         failures = sweeps.finish(folder, members, address)
-        comparison = Comparison(_entries(folder.location))
+        comparison = _compare([folder.location])
         if comparison.rows:
             folder.write("results.parquet", comparison.render(".parquet"))
             folder.write("report.html", comparison.render(".html"))
@@ -220,7 +222,6 @@ def _sweep(folder: Folder, changes: Overrides, address: str | None, progress: bo
 
 
 def _execute(config: Config, folder: RunFolder, address: str | None, progress: bool) -> Run:
-    started = time.monotonic()
     if config.tensorboard:
         require("tensorboard", "tensorboard")
         if folder.remote:
@@ -229,7 +230,7 @@ def _execute(config: Config, folder: RunFolder, address: str | None, progress: b
         log.info("%s, in %s", config.method.name, folder.location)
         from distcl.driver import execute
 
-        return Run(folder.location, execute(config, folder, address, started))
+        return Run(folder.location, execute(config, folder, address))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The command line: a thin layer over `distcl.api`."""
 
 import json
+import os
 import signal
 import sys
 import typing
@@ -108,7 +109,7 @@ def sweep(
     address: Address = None,
 ) -> None:
     """Run every combination of configs and values, side by side."""
-    grid = [each for each in arguments if "=" in each and not Path(each).is_file()]
+    grid = [each for each in arguments if "=" in each and not os.path.isfile(each)]  # noqa: PTH113 (Path fails on a long list)
     _show(api.sweep([each for each in arguments if each not in grid], grid, out=out, address=address))
 
 
@@ -118,7 +119,9 @@ def report(
     output: Annotated[Path | None, typer.Option(help="A .html, .md, .csv, .tex or .parquet file.")] = None,
 ) -> None:
     """Compare runs, with seeds grouped."""
-    print_comparison(api.report(folders, output))
+    print_comparison(comparison := api.report(folders, output))
+    if comparison.unfinished:
+        print(comparison.warning(), file=sys.stderr)
 
 
 @app.command()

@@ -30,8 +30,9 @@ from distcl.store.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def execute(config: Config, folder: RunFolder, address: str | None, started: float) -> dict[str, Any]:
+def execute(config: Config, folder: RunFolder, address: str | None) -> dict[str, Any]:
     """Takes the run in `folder` from its last checkpoint, if it has one, to its end."""
+    started = time.monotonic()
     with threads(1):  # more would compete with local workers, and results would depend on the machine
         checkpoints = Checkpoints(folder)
         parts = checkpoints.load() or {}
@@ -155,6 +156,7 @@ class Driver:
             "method": self.config.method.name,
             **self.examiner.figures(self.results),
             "classes": self.scenario.classes,
+            "data_hash": self.scenario.data_hash,
             "parameters": self.method.parameters,
             "stored_bytes": self.method.stored_bytes,
             "seconds": round(time.monotonic() - self.started, 1),

@@ -3,6 +3,7 @@
 import fnmatch
 import itertools
 import logging
+import math
 import os
 import re
 import subprocess
@@ -24,41 +25,66 @@ log = logging.getLogger(__name__)
 
 MAX_RUNS = 10_000
 
-Grid = Iterable[str] | Mapping[str, Sequence[Any]]
+Grid = Iterable[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Member:
     name: str
     label: str
-    """The config and the swept values, less the seed."""
+    """The config and the swept values, less those that make the protocol, and the seed."""
     config: Config
 
 
 def expand(configs: Sequence[Location], grid: Grid) -> list[Member]:
-    """Every combination, checked before anything starts."""
-    choices = {key: list(values) for key, values in grid.items()} if isinstance(grid, Mapping) else split_choices(grid)
-    configs = [each for config in configs for each in _matching(config)]
-    combinations = list(itertools.islice(itertools.product(configs, *choices.values()), MAX_RUNS + 1))
-    if not 0 < len(combinations) <= MAX_RUNS:
-        raise InputError(f"a sweep needs a config, a value for each key, and {MAX_RUNS:,} runs at most")
+    """Every distinct combination, checked before anything starts."""
+    choices, sources = _choices(grid), [each for config in configs for each in _matching(os.fspath(config))]
+    if not sources:
+        raise InputError("a sweep needs a config or a preset")
+    if (count := len(sources) * math.prod(map(len, choices.values()))) > MAX_RUNS:
+        raise InputError(f"the sweep has {count:,} runs, and the limit is {MAX_RUNS:,}")
     members: dict[str, Member] = {}
-    for source, *values in combinations:
+    names = set()
+    for source, *values in itertools.product(sources, *choices.values()):
         changes = dict(zip(choices, values))
-        swept = [f"{key}={value}" for key, value in changes.items() if len(choices[key]) > 1]
-        stem = os.fspath(source).removesuffix(".yaml").removesuffix(".yml")
+        try:
+            config = load_config(source, changes)
+        except InputError as error:
+            raise error if source in str(error) else InputError(f"{source}: {error}") from None
+        swept = [f"{key}={_text(value)}" for key, value in changes.items() if len(choices[key]) > 1]
+        stem = source.removesuffix(".yaml").removesuffix(".yml")
         stem = Path(stem).name if Path(source).is_file() else stem
         name = re.sub(r"[^\w.=+-]+", "_", "_".join([stem, *swept]), flags=re.ASCII)[:120]
-        name += f"_{len(members)}" * (name.lower() in members)
-        label = " ".join([stem, *(each for each in swept if not each.startswith("seed="))])
-        members[name.lower()] = Member(name, label, load_config(source, changes))
+        name += f"_{len(members)}" * (name.lower() in names)
+        names.add(name.lower())
+        label = " ".join([stem, *(each for each in swept if not each.startswith(("seed=", "data.", "scenario.")))])
+        members.setdefault(config.model_dump_json(), Member(name, label, config))
     return list(members.values())
 
 
-def _matching(config: Location) -> Sequence[Location]:
-    """The presets that a pattern stands for, or else the config itself."""
-    found = [] if Path(config).is_file() else fnmatch.filter(presets(), os.fspath(config))
-    return found or [config]
+def _choices(grid: Grid) -> dict[str, list[Any]]:
+    if isinstance(grid, Mapping):
+        choices = {k: list(v) if isinstance(v, Iterable) and not isinstance(v, str) else [v] for k, v in grid.items()}
+    else:
+        choices = split_choices([grid] if isinstance(grid, str) else grid)
+    for key, values in choices.items():
+        if not values:
+            raise InputError(f"{key} has no value")
+    return choices
+
+
+def _matching(config: str) -> list[str]:
+    """The presets that a pattern stands for, or else the config itself. As in a shell, `*` stops at a slash."""
+    if Path(config).is_file() or not set(config) & set("*?["):
+        return [config]
+    found = [name for name in fnmatch.filter(presets(), config) if name.count("/") == config.count("/")]
+    if not found:
+        raise InputError(f"no preset matches '{config}': `distcl list` shows them")
+    return found
+
+
+def _text(value: Any) -> str:
+    return f"[{','.join(map(_text, value))}]" if isinstance(value, list) else str(value)
 
 
 def create(folder: Folder, members: list[Member]) -> None:

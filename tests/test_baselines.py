@@ -55,6 +55,12 @@ def test_ewc_s_fisher_information_and_penalty():
     assert penalty.item() == pytest.approx(3 / 2 * 4 * second.memory[-1].sum(), rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["lwf", "ewc"])
+def test_a_task_of_one_class_is_learned(name, data, tmp_path):
+    matrix = run(tiny(name, data), tmp_path, "scenario.tasks=5", "method.train.epochs=20").summary["accuracy_matrix"]
+    assert matrix[1][1] > 0.5
+
+
 def test_pass_turns_images_and_blurs_prototypes():
     first, second = two_lessons(pass_.PassLesson, "pass")
     image = torch.rand(1, 1, 8, 8)

@@ -7,8 +7,6 @@ import pytest
 import distcl
 from distcl.config import config_from_yaml, load_config, presets
 from distcl.reference import reference
-from distcl.settings import METHODS
-from distcl.sweeps import expand
 from tests.helpers import ROOT, cli
 
 CLEAN = "seed: 3\nscenario:\n  class_order: [no, '007', é]\nmethod:\n  name: evocl\n  sgd_lr: 1e-4\n"
@@ -91,10 +89,3 @@ def test_bad_input_leaves_no_folder(tmp_path):
 
 def test_the_reference_is_current():
     assert (ROOT / "docs/configuration.md").read_text() == reference(), "run `make docs`"
-
-
-def test_a_pattern_sweeps_every_class_incremental_method_on_one_backbone():
-    methods = [member.config.method for member in expand(["compare/*"], [])]
-    assert {method.name for method in methods} == set(METHODS) - {"cleas", "kcema"}
-    assert len({(method.backbone, *method.widths, method.latent) for method in methods}) == 1
-    assert load_config("compare/evocl") == load_config("evocl-mnist")

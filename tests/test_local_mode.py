@@ -85,3 +85,4 @@ def test_a_sweep_with_more_runs_than_workers_outlives_a_failure_and_resumes(data
     resumed = distcl.resume(tmp_path / "sweep", ["cluster.workers=0"], progress=False)
     assert len(resumed.failures) == 2 and resumed.comparison.records()[0]["seeds"] == 2
     assert (tmp_path / "sweep/results.parquet").exists()
+    assert "unfinished: c_seed=0_method.train.lr=1e30, c_seed=1" in cli("report", tmp_path / "sweep").stderr

@@ -41,13 +41,37 @@ def test_seeds_are_grouped_and_protocols_kept_apart(data, tmp_path):
     )
 
 
-def test_a_folder_whose_classes_changed_is_another_protocol(tmp_path):
+@pytest.mark.parametrize(
+    ("names", "shade", "seeds"), [("abcdef", 0, [2]), ("abcdeg", 0, [1, 1]), ("abcdef", 1, [1, 1])]
+)
+def test_a_file_whose_content_changed_is_another_protocol(names, shade, seeds, tmp_path):
     images, labels = digits()
     runs = []
-    for seed, names in enumerate(["abcdef", "abcdeg"]):
-        np.savez(tmp_path / "a.npz", x=images, y=np.array([*names])[labels])
-        runs.append(run(tiny("finetune", tmp_path / "a.npz"), tmp_path / names, f"seed={seed}"))
-    assert [[len(row.entries) for row in rows] for rows in distcl.report(runs).tables.values()] == [[1], [1]]
+    for seed, (x, y) in enumerate([(images, "abcdef"), (images + shade, names)]):
+        np.savez(tmp_path / "a.npz", x=x, y=np.array([*y])[labels])
+        config = tiny("finetune", tmp_path / "a.npz")
+        runs.append(run(config, tmp_path / str(seed), f"seed={seed}", "scenario.class_order=shuffled"))
+    assert [len(row.entries) for (row,) in distcl.report(runs).tables.values()] == seeds
+
+
+def test_the_headline_is_no_upper_bound(reference):
+    comparison = distcl.report([reference("joint"), reference("finetune")])
+    assert comparison.rows[0].label == "joint" and comparison.headline()[0].startswith("finetune: ")
+
+
+def test_updates_are_compared_on_their_newest_task(reference, tmp_path):
+    images, labels = digits(8)
+    np.savez(tmp_path / "a.npz", x=images[labels > 5], y=labels[labels > 5])
+    updated = distcl.update(reference("finetune"), tmp_path / "a.npz", out=tmp_path / "run", progress=False)
+    figure, meaning = distcl.report(updated).headline()
+    assert figure == f"finetune: {100 * updated.summary['accuracy_matrix'][-1][-1]:.1f}%" and "newest task" in meaning
+
+
+def test_swept_cluster_keys_get_rows_and_unfinished_runs_a_mention(reference):
+    entry = distcl.report(reference("finetune")).rows[0].entries[0]
+    entries = [distcl.api.Entry(entry.config, entry.summary, f"a cluster.workers={count}") for count in (1, 2)]
+    comparison = distcl.api.Comparison(entries, ["b_seed=1"])
+    assert len(comparison.rows) == 2 and b"unfinished: b_seed=1" in comparison.render(".html")
 
 
 def test_labels_stay_text_in_every_format(reference):

@@ -15,7 +15,7 @@ from distcl.data.sources import open_source
 from distcl.data.split import Shape, Split, Task
 from distcl.errors import InputError, suggest
 from distcl.randomness import numpy_rng
-from distcl.settings import DataConfig, ScenarioConfig
+from distcl.settings import DATA_SETS, DataConfig, ScenarioConfig
 
 TEST_SHARE = 0.2
 """Held out from a source that has no test split."""
@@ -62,6 +62,8 @@ class Scenario:
     test: list[Split]
     fingerprint: str
     """Changes with the data, so that a run cannot resume on other data."""
+    data_hash: str | None
+    """Of the user's own images and labels, whatever the seed and the method. A named data set needs none."""
 
 
 class Plan:
@@ -128,7 +130,17 @@ class Plan:
             classes = [range(max(old, group[0]), max(old, group[-1] + 1)) for group in self.groups]
         tasks = [Task(*each) for each in zip(indices, classes, train)]
         fingerprint = hashlib.sha256(digest + repr([self.classes, classes, kind]).encode()).hexdigest()
-        return Scenario(self.classes, tasks, validation, test, fingerprint)
+        return Scenario(self.classes, tasks, validation, test, fingerprint, self._data_hash())
+
+    def _data_hash(self) -> str | None:
+        if self.data.source in DATA_SETS:
+            return None
+        whole = hashlib.sha256()
+        for label in sorted(self.parts, key=self.classes.__getitem__):
+            images = (pictures.encoded(row) for pictures, rows in self.parts[label] for row in rows)
+            hashes = sorted(hashlib.sha256(bytes(image)).digest() for image in images)  # type: ignore[arg-type]
+            whole.update(self.classes[label].encode(errors="surrogateescape") + b"".join(hashes))
+        return whole.hexdigest()
 
     def _phases(self, images: Split) -> list[Split]:
         """Half of the images are the base; the rest come in equal phases, whatever their classes."""

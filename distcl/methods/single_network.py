@@ -83,6 +83,11 @@ class Lesson(Supervised, Generic[ConfigT]):
         settings = dict(method)
         self.start(self.network, task, settings.get("finetune", settings["train"]) if tasks else settings["train"])
 
+    @property
+    def rivals_from(self) -> int:
+        """The first class of a cross-entropy among the new classes. One alone would have nothing to learn from."""
+        return self.old if self.classes - self.old > 1 else 0
+
     def extra_outputs(self) -> int:
         """Rows that the head has for this task only, after the classes'."""
         return 0

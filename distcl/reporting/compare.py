@@ -5,7 +5,7 @@ import io
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,12 @@ from distcl.reporting import wording
 from distcl.reporting.outputs import as_text, parquet_bytes
 from distcl.store.folder import RunFolder
 
-FIGURES = {"final_accuracy": "Final", "average_incremental_accuracy": "Average", "forgetting": "Forgetting"}
+FIGURES = {
+    "final_accuracy": "Final",
+    "average_incremental_accuracy": "Average",
+    "newest_task_accuracy": "Newest task",
+    "forgetting": "Forgetting",
+}
 COSTS = ("seconds", "parameters", "stored_bytes")
 HEADINGS = ["Run", "Seeds", *FIGURES.values(), "Val. final", "Val. average", "Time", "Parameters", "Stored bytes"]
 
@@ -24,10 +29,12 @@ class Entry:
     """By dotted key."""
     summary: dict[str, Any]
     label: str = ""
+    sees_old_data: bool = False
 
     @staticmethod
     def read(folder: RunFolder, label: str = "") -> "Entry":
-        return Entry(dict(flatten(folder.config().model_dump())), folder.summary(), label)
+        config = folder.config()
+        return Entry(dict(flatten(config.model_dump())), folder.summary(), label, config.method.sees_old_data)
 
     def settings(self, *sections: str) -> dict[str, str]:
         """Without a loan's key, which changes no result."""
@@ -35,18 +42,29 @@ class Entry:
         return {key: str(self.config[key]) for key in keys}
 
     def protocol(self) -> tuple[Any, ...]:
-        """The config alone does not tell: a folder's classes can change, and an update names only its last data."""
-        return self.settings("data", "scenario"), sorted(self.summary["classes"]), self.summary["inherited_tasks"]
+        """The config alone does not tell: a folder's content can change, and an update names only its last data."""
+        facts = sorted(self.summary["classes"]), self.summary["data_hash"], self.summary["inherited_tasks"]
+        return self.settings("data", "scenario"), facts
+
+    def recipe(self) -> tuple[Any, ...]:
+        """The cluster changes nothing but the time, so its keys count only where a sweep varied them."""
+        return self.settings("method"), re.findall(r" cluster\.\S+", self.label)
 
     def value(self, key: str) -> float | None:
         figures = self.summary["validation"] if key.startswith("validation_") else self.summary
-        return figures[key.removeprefix("validation_")]
+        key = key.removeprefix("validation_")
+        return figures["accuracy_matrix"][-1][-1] if key == "newest_task_accuracy" else figures[key]
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
     entries: list[Entry]
+
+    @property
+    def main_figure(self) -> str:
+        """An update has no test images of the earlier tasks."""
+        return "newest_task_accuracy" if self.entries[0].summary["inherited_tasks"] else "final_accuracy"
 
     def statistics(self, key: str) -> tuple[float | None, float | None]:
         """The mean, and the sample standard deviation if there are several seeds."""
@@ -69,7 +87,9 @@ class Row:
 class Comparison:
     SUFFIXES = (".html", ".md", ".csv", ".tex", ".parquet")
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[Entry], unfinished: Sequence[str] = ()) -> None:
+        self.unfinished = unfinished
+        """The names of sweeps' runs that have no result."""
         protocols = _grouped(entries, Entry.protocol)
         self.tables: dict[str, list[Row]] = {}
         """By their protocol's description; the best final accuracy comes first."""
@@ -79,11 +99,23 @@ class Comparison:
             rivals = [group[0] for group in protocols if group[0].config["data.source"] == first.config["data.source"]]
             title = "; ".join([title, *_differences(first, rivals, "data", "scenario")])
             title += f" ({len(self.tables) + 1})" * (title in self.tables)
-            self.tables[title] = sorted(_rows(alike), key=lambda row: -(row.statistics("final_accuracy")[0] or 0))
+            self.tables[title] = sorted(_rows(alike), key=lambda row: -(row.statistics(row.main_figure)[0] or 0))
 
     @property
     def rows(self) -> list[Row]:
         return [row for rows in self.tables.values() for row in rows]
+
+    def headline(self) -> tuple[str, str]:
+        """The first table's best row, and what it measures. An upper bound heads the page only if it is alone."""
+        protocol, rows = next(iter(self.tables.items()))
+        best = min(rows, key=lambda row: row.entries[0].sees_old_data)
+        what = "after the last task" if best.main_figure == "final_accuracy" else "on the newest task"
+        among = "" if best is rows[0] else " of a method that does not train on all the old data"
+        figure = wording.percent(best.statistics(best.main_figure)[0])
+        return f"{best.label}: {figure}", f"The best test accuracy {what}{among}, on {protocol}."
+
+    def warning(self) -> str:
+        return f"Left out, as failed or unfinished: {', '.join(self.unfinished)}" if self.unfinished else ""
 
     def records(self) -> list[dict[str, Any]]:
         """Fractions from 0 to 1; each figure's deviation is under its name with `_std`."""
@@ -151,14 +183,14 @@ def _grouped(entries: list[Entry], key: Callable[[Entry], Any]) -> list[list[Ent
 
 
 def _rows(entries: list[Entry]) -> Iterator[Row]:
-    groups = _grouped(entries, lambda entry: entry.settings("method"))
+    groups = _grouped(entries, Entry.recipe)
     for group in groups:
         first = group[0]
         label = first.label
         if not label or sum(other[0].label == label for other in groups) > 1:
             rivals = [other[0] for other in groups if other[0].config["method.name"] == first.config["method.name"]]
             label = " ".join([first.config["method.name"], *_differences(first, rivals, "method")])
-        yield Row(label, list({entry.config["seed"]: entry for entry in group}.values()))  # a seed counts once
+        yield Row(label, list({entry.config["seed"]: entry for entry in group[::-1]}.values()))  # a seed's first run
 
 
 def _differences(entry: Entry, rivals: list[Entry], *sections: str) -> list[str]:

@@ -52,7 +52,7 @@ def comparison_page(comparison: Comparison) -> str:
         )
         for title, rows in comparison.tables.items()
     }
-    return _render("comparison", tables=comparison.tables, charts=charts, headings=HEADINGS)
+    return _render("comparison", comparison=comparison, charts=charts, headings=HEADINGS)
 
 
 def _large_confusion(summary: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class EwcLesson(Lesson[EwcConfig]):
         return to_torch(self.memory, self.device) or [torch.zeros_like(p) for p in self.network.extractor.parameters()]
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
-        loss = F.cross_entropy(self.model(images)[:, self.old :], self.labels[rows] - self.old)
+        loss = F.cross_entropy(self.model(images)[:, self.rivals_from :], self.labels[rows] - self.rivals_from)
         if self.teacher is None:
             return loss
         pairs = zip(self.fisher, self.network.extractor.parameters(), self.teacher.extractor.parameters())
@@ -31,7 +31,7 @@ class EwcLesson(Lesson[EwcConfig]):
         rows = torch.randperm(len(self.labels))[: self.method.fisher_images].tolist()
         fisher = [each.clone() for each in self.fisher]
         for row in rows:
-            logits = self.model(pixels(self.images[row : row + 1]))[:, self.old :]
+            logits = self.model(pixels(self.images[row : row + 1]))[:, self.rivals_from :]
             loss = F.cross_entropy(logits, logits.softmax(1).multinomial(1)[0])
             for total, slope in zip(fisher, torch.autograd.grad(loss, list(self.network.extractor.parameters()))):
                 total.addcmul_(slope, slope, value=1 / len(rows))

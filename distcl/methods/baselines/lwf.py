@@ -14,7 +14,7 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 class LwfLesson(Lesson[LwfConfig]):
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
         logits = self.model(images).float()
-        loss = F.cross_entropy(logits[:, self.old :], self.labels[rows] - self.old)
+        loss = F.cross_entropy(logits[:, self.rivals_from :], self.labels[rows] - self.rivals_from)
         if self.teacher is None:
             return loss
         targets = self.teacher(images).float()
