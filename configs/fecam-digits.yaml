@@ -2,4 +2,4 @@
 data: {source: digits}
 method:
   name: fecam
-  train: {epochs: 20}
+  train: {epochs: 1, lr: 1e-3}

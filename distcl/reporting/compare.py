@@ -110,7 +110,7 @@ class Comparison:
         protocol, rows = next(iter(self.tables.items()))
         best = min(rows, key=lambda row: row.entries[0].sees_old_data)
         what = "after the last task" if best.main_figure == "final_accuracy" else "on the newest task"
-        among = "" if best is rows[0] else " of a method that does not train on all the old data"
+        among = "" if best is rows[0] else ", upper bounds aside"
         figure = wording.percent(best.statistics(best.main_figure)[0])
         return f"{best.label}: {figure}", f"The best test accuracy {what}{among}, on {protocol}."
 
@@ -154,7 +154,7 @@ class Comparison:
         return text.getvalue()
 
     def latex(self) -> str:
-        """Needs the booktabs package."""
+        """Needs the booktabs and graphicx packages."""
         words = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
         special = {c: rf"\text{word}{{}}" for c, word in words.items()} | {c: f"\\{c}" for c in "&%$#_{}"}
         escapes = str.maketrans(special | {"±": r"$\pm$", "–": "--", "[": "{[}"})
@@ -164,9 +164,9 @@ class Comparison:
                 " & ".join(c.translate(escapes) for c in cells) + r" \\"
                 for cells in [HEADINGS, *(r.cells() for r in rows)]
             )
-            lines += [r"\begin{table}", rf"\caption{{{title.translate(escapes)}}}"]
+            lines += [r"\begin{table}", rf"\caption{{{title.translate(escapes)}}}", r"\resizebox{\linewidth}{!}{%"]
             lines += [rf"\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}", r"\toprule", head, r"\midrule", *body]
-            lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+            lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
         return "\n".join(lines)
 
 
