@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distcl.config import load_config
+from distcl.config import load_config, presets
 
 SEEDS = (0, 1, 2)
 DATA = {"mnist": "mnist", "fashion": "fashion-mnist"}
@@ -31,7 +31,11 @@ def evocl():
             short = method(epochs=0, generations=generations, train__epochs=3, chunk=24)
             yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short, (0,))
     for tasks in (5, 10):
-        yield f"evocl/cifar100-t{tasks}-default", Experiment("evocl-cifar100", (f"scenario.tasks={tasks}",), (0,))
+        name, split = f"evocl/cifar100-t{tasks}", (f"scenario.tasks={tasks}",)
+        yield f"{name}-default", Experiment("evocl-cifar100", split)
+        yield f"{name}-frozen", Experiment("evocl-cifar100", split + method(freeze_extractor=True))
+        descent = method(optimizer="sgd", generations=200, sgd_lr=0.05, alpha=10)
+        yield f"{name}-sgd", Experiment("evocl-cifar100", split + descent)
 
 
 def seed():
@@ -54,7 +58,7 @@ def esgr():
     }
     for data in DATA:
         preset, lender = f"esgr-{data}", f"esgr/{data}-gens"
-        yield lender, Experiment(preset, method(variant="gens"), (0,))
+        yield lender, Experiment(preset, method(variant="gens"))
         for name, changes in variants.items():
             yield f"esgr/{data}-{name}", Experiment(preset, changes, (0,), lender)
         yield f"esgr/{data}-reals-2000", Experiment(preset, method(variant="reals"), (0,))
@@ -79,40 +83,12 @@ def kcema():
 
 
 def comparison():
-    """EvoCL's own MLP for every method."""
-    ours = load_config("evocl-mnist").method
-    for data, source in DATA.items():
-        for name in (
-            "finetune",
-            "joint",
-            "lwf",
-            "ewc",
-            "pass",
-            "il2a",
-            "ssre",
-            "fetril",
-            "fecam",
-            "dsal",
-            "seed",
-            "icarl",
-            "dgr",
-            "esgr",
-        ):
-            changes = (
-                f"method.name={name}",
-                f"data.source={source}",
-                *method(backbone="mlp", widths=ours.widths, latent=ours.latent),
-            )
-            changes += {
-                "seed": method(experts=3, mirror=False, train__epochs=2, finetune__epochs=1),
-                "finetune": method(train__epochs=2),
-                "joint": method(train__epochs=2),
-                "dgr": method(per_class=2000),
-                "esgr": method(per_class=2000),
-                "icarl": method(per_class=2000),
-            }.get(name, ())
-            seeds, lender = (0,) if name in ("dgr", "esgr") else SEEDS, f"esgr/{data}-gens" if name == "esgr" else ""
-            yield f"compare/{data}-{name}", Experiment("evocl-mnist", changes, seeds, lender)
+    """`compare/evocl` is EvoCL's default, which `evocl()` already runs."""
+    for preset in presets():
+        group, _, name = preset.partition("/")
+        if group == "compare" and name != "evocl":
+            for data, source in DATA.items():
+                yield f"compare/{data}-{name}", Experiment(preset, (f"data.source={source}",))
 
 
 EXPERIMENTS = {name: each for group in (evocl, seed, esgr, cleas, kcema, comparison) for name, each in group()}

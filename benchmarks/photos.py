@@ -126,8 +126,9 @@ def updates(each=100, tests=10):
         for rows in kept.values()
         for part in (features(unit, [r[0] for r in rows]), np.array([r[1] for r in rows]))
     ]
-    summary = json.loads((root / "run-9" / "summary.json").read_text())
-    sizes = {key: summary[key] for key in ("parameters", "stored_bytes")}
+    summaries = [json.loads((root / f"run-{step}" / "summary.json").read_text()) for step in range(10)]
+    sizes = {key: summaries[-1][key] for key in ("parameters", "stored_bytes")}
+    sizes["seconds"] = sum(summary["seconds"] for summary in summaries)
     return {
         "training_images": 100 * each,
         "test_images": 100 * tests,

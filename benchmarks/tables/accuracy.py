@@ -1,0 +1,140 @@
+"""The tables of docs/results.md and the README."""
+
+from benchmarks.experiments import EXPERIMENTS
+from benchmarks.tables.stored import COSTS, costs, figure, mean, stored
+from distcl.reporting.wording import duration, markdown_table
+
+DATA = {"mnist": "MNIST", "fashion": "Fashion-MNIST", "cifar100": "CIFAR-100"}
+BOTH = ("final_accuracy", "average_incremental_accuracy")
+PUBLISHED = {  # MNIST and Fashion-MNIST in 5 tasks
+    "joint": ("98.7", "92.1"),
+    "finetune": ("21.6 / 52.8", "27.9 / 40.2"),
+    "lwf": ("47.4 / 72.6", "32.1 / 50.9"),
+    "ewc": ("44.8 / 69.2", "30.0 / 48.8"),
+    "pass": ("44.8 / 55.7", "28.5 / 42.8"),
+    "il2a": ("29.4 / 45.5", "28.4 / 43.1"),
+    "fetril": ("75.5 / 79.9", "59.5 / 62.0"),
+    "fecam": ("76.2 / 81.4", "63.8 / 67.1"),
+    "dsal": ("75.4 / 77.0", "68.1 / 64.1"),
+    "dgr": ("91.3", "–"),
+    "evocl": ("81.8 / 89.9", "72.0 / 74.9"),
+}
+EVOCL = {
+    "mnist-t5": "81.8 / 89.9",
+    "mnist-t3": "92.3 / 95.8",
+    "fashion-t5": "72.0 / 74.9",
+    "fashion-t3": "77.2 / 78.0",
+    "cifar100-t5": "24.8 / 37.2",
+    "cifar100-t10": "21.3 / 35.8",
+}
+
+
+def named(prefix):
+    """The experiments that start so, by the rest of their names."""
+    return {name.removeprefix(prefix): name for name in EXPERIMENTS if name.startswith(prefix)}
+
+
+def comparison(data):
+    names = named(f"compare/{data}-") | {"evocl": f"evocl/{data}-t5-default"}
+    rows = []
+    for method, name in sorted(names.items(), key=lambda item: -mean(item[1], "final_accuracy")):
+        published = PUBLISHED.get(method, ("–", "–"))[data == "fashion"]
+        rows.append([f"`{method}`", figure(name, *BOTH), published, *costs(name)])
+    return markdown_table(["Method", "Final / average", "Published", *COSTS], rows)
+
+
+def mnist():
+    return comparison("mnist")
+
+
+def fashion():
+    return comparison("fashion")
+
+
+def evocl():
+    recipes = {"default": "**default**", "frozen": "frozen extractor", "sgd": "SGD", "published": "poster's recipe"}
+    rows = []
+    for case, published in EVOCL.items():
+        data, tasks = case.split("-t")
+        for recipe, name in named(f"evocl/{case}-").items():
+            first = [f"{DATA[data]}, {tasks}", published] if recipe == "default" else ["", ""]
+            rows.append([*first, recipes[recipe], figure(name, *BOTH), *costs(name)])
+    return markdown_table(["Data, tasks", "Published", "Recipe", "Final / average", *COSTS], rows)
+
+
+def seed():
+    titles = {"default": "**default**", "one-expert": "one expert", "means-only": "means only"}
+    rows = [
+        [
+            titles[key],
+            figure(name, *BOTH, "task_aware_accuracy"),
+            "37.0 / 53.5 / 69.3" if key == "default" else "–",
+            *costs(name),
+        ]
+        for key, name in named("seed/").items()
+    ]
+    return markdown_table(["Recipe", "Final / average / with task ids", "Authors' code", *COSTS], rows)
+
+
+def esgr():
+    rows = []
+    for data in ("mnist", "fashion"):
+        for _, name in sorted(named(f"esgr/{data}-").items()):
+            config = stored(name)["config"]["method"]
+            kept = "–" if config["variant"] == "gens" else f"{config['exemplars']:,}, {config['selection']}"
+            balance = "–" if config["variant"] == "reals" else config["balance"]
+            figures = (figure(name, key) for key in ("final", "adaptation", "forget_rate"))
+            rows.append([DATA[data], config["variant"], kept, balance, *figures, *costs(name)])
+    return markdown_table(
+        ["Data", "Variant", "Exemplars", "Balance", "Final", "Adaptation", "Forget Rate", *COSTS], rows
+    )
+
+
+def cleas():
+    rows = []
+    for kind, published in {"permuted": (96.3, 96.0, 95.1), "rotated": (97.0, 96.7, 96.3)}.items():
+        for (controller, name), value in zip(named(f"cleas/{kind}-").items(), published):
+            candidates = stored(name)["config"]["method"]["candidates"]
+            rows.append(
+                [kind, f"`{controller}`", str(candidates), figure(name, "final_accuracy"), str(value), *costs(name)]
+            )
+    return markdown_table(["MNIST", "Controller", "Candidates a task", "Accuracy", "Published", *COSTS], rows)
+
+
+def kcema():
+    titles = {"default": "**default**", "plain-average": "plain moving average", "finetune": "plain fine-tuning"}
+    rows = []
+    for key, name in named("kcema/").items():
+        points = (figure(name, each, form="+.2f") for each in ("promotion", "base_forgetting"))
+        rows.append([titles[key], figure(name, "final_accuracy"), *points, *costs(name)])
+    return markdown_table(["Recipe", "Final", "Promotion", "Base forgetting", *COSTS], rows)
+
+
+def backbones():
+    rows = {name: row for name, row in stored("photos/choice").items() if isinstance(row, dict)}
+    readouts = list(next(iter(rows.values())))[1:]
+    cells = [
+        [f"`{name}`", f"{row['images_a_core_second']:.0f}", *(f"{100 * row[key]:.1f}" for key in readouts)]
+        for name, row in rows.items()
+    ]
+    return markdown_table(["Backbone", "Images a second, one core", *readouts], cells)
+
+
+def photos():
+    found = stored("photos/updates")
+    accuracies = (f"{100 * found[key]:.1f}" for key in ("accuracy", "linear_probe"))
+    cells = [*accuracies, duration(found["seconds"]), f"{found['parameters']:,}", f"{found['stored_bytes']:,}"]
+    return markdown_table(["After 9 updates", "Linear probe, all at once", *COSTS[1:]], [cells])
+
+
+def headline():
+    cases = [
+        ("evocl/mnist-t5-default", "EvoCL", "MNIST, 5 tasks", "81.8"),
+        ("evocl/fashion-t5-default", "EvoCL", "Fashion-MNIST, 5 tasks", "72.0"),
+        ("evocl/cifar100-t5-default", "EvoCL", "CIFAR-100, 5 tasks", "24.8"),
+        ("seed/default", "SEED", "20 CIFAR-100 classes, 5 tasks", "37.0 (authors' code)"),
+        ("esgr/mnist-gens", "ESGR", "MNIST, 5 tasks, no exemplars", "91.3 (DGR)"),
+        ("cleas/permuted-cleas", "CLEAS", "Permuted MNIST, 10 tasks, task ids given", "96.3"),
+    ]
+    rows = [[method, data, figure(name, "final_accuracy"), published] for name, method, data, published in cases]
+    return markdown_table(["Method", "Protocol", "Final accuracy", "Published"], rows)

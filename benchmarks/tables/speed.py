@@ -1,0 +1,88 @@
+"""The tables of docs/speed.md."""
+
+from benchmarks.tables.stored import stored
+from distcl.reporting.wording import markdown_table
+
+
+def evocl_speed():
+    found = stored("speed/evocl")
+    times = found["milliseconds"]
+    titles = {
+        "ours": "**distcl**, 2 Ray workers",
+        "unsteered": "distcl, noise on every weight (`mutation.steer=false`)",
+        "dense": "Dense children in one batch, 2 threads",
+        "evotorch": "EvoTorch's PGPE step, 2 threads",
+    }
+    rows = [[title, f"{times[key]:.1f}", f"{times[key] / times['ours']:.1f}"] for key, title in titles.items()]
+    sizes = [
+        [f"{int(size):,}", f"{row['microseconds_each']:.0f}", f"{row['peak_megabytes']:.0f}"]
+        for size, row in found["by_offspring"].items()
+    ]
+    return (
+        markdown_table(["A generation", "Milliseconds", "Ratio"], rows)
+        + f"\nThat is {found['share_of_product_rate']:.0%} of the machine's matrix-product rate"
+        + f" of {found['machine_gflops']:.0f} GFLOP/s."
+        + f" A generation of `evocl-fashion` itself, with all three losses, takes {times['preset']:.0f} ms."
+        + f" At λ 1,024, two workers reach {found['share_of_independent']:.0%}"
+        + " of two independent processes' throughput.\n\n"
+        + markdown_table(["λ", "Microseconds an individual", "A worker's peak MiB"], sizes)
+    )
+
+
+def seed_speed():
+    found = stored("speed/seed")
+    scoring = found["scoring"]["seconds"]
+    cases = {
+        "`seed-cifar20`, start to end": (found["ours"]["seconds"], found["plain"]["seconds"]),
+        "Scoring 2,048 images, 5 experts × 100 classes; plain in batches of 128": (scoring["ours"], scoring["plain"]),
+        "The same; plain in one batch": (scoring["ours"], scoring["plain_in_one_batch"]),
+    }
+    return markdown_table(
+        ["", "distcl, s", "Plain, s", "Ratio"],
+        [[k, f"{a:.3g}", f"{b:.3g}", f"{b / a:.1f}"] for k, (a, b) in cases.items()],
+    )
+
+
+def esgr_speed():
+    share = stored("speed/esgr")["share_of_independent"]
+    return f"Two workers train 10 generators at {share:.0%} of two independent processes' throughput.\n"
+
+
+def cleas_speed():
+    found = stored("speed/cleas")
+    rates = found["candidates_a_second"]
+    titles = {
+        "ours": "**distcl**, 2 Ray workers",
+        "independent": "Two independent processes",
+        "plain": "Masked 784-1000-1000-10 network, 2 threads",
+    }
+    return markdown_table(
+        ["", "Candidates a second", "Ratio"],
+        [[t, f"{rates[k]:.2f}", f"{rates[k] / rates['plain']:.1f}"] for k, t in titles.items()],
+    )
+
+
+def photos_cost():
+    found = stored("photos/cost")
+    keys = ("encoded_megabytes", "decoded_megabytes", "seconds", "peak_megabytes")
+    rows = [[f"{int(count):,}", *(f"{found[count][key]:,.0f}" for key in keys)] for count in ("5000", "50000")]
+    updates = found["update_seconds"]
+    text = f"\nThe 10th update of 10 images takes {updates['10th']:.2f} s, and the 100th {updates['100th']:.2f} s.\n"
+    return markdown_table(["Images", "Encoded MiB", "Decoded MiB", "Seconds", "Peak MiB, all processes"], rows) + text
+
+
+def scaling():
+    cells = {}
+    for row in stored("speed/scaling")["rows"]:
+        cells.setdefault((row["method"], f"{row['population']:,}"), []).append(
+            f"{row['bytes'] / 1000:,.1f} / {row['driver_ms']:.1f}"
+        )
+    return markdown_table(
+        ["kB / ms", "Population", "1 worker", "2", "4", "8", "16"],
+        [[*key, *row] for key, row in sorted(cells.items(), key=lambda item: item[0][0])],
+    )
+
+
+def faults():
+    found = stored("faults")
+    return f"{found['faults']} faults in {found['runs']} runs changed the weights of {found['runs_changed']} runs.\n"
