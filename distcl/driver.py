@@ -66,14 +66,16 @@ def inherit(source: RunFolder, target: RunFolder) -> None:
     if "run" not in parts or len(section(parts, "results")) != source.config().scenario.tasks:
         raise InputError(f"the last checkpoint of {source.location} is missing or damaged")
     run = parts["run"]
-    past = {"tasks": len(run["tasks"]), "classes": len(run["classes"])}
+    data = source.summary()["data_hash"] or source.config().data.source
+    past = {"tasks": len(run["tasks"]), "classes": len(run["classes"]), "data": data}
     Checkpoints(target).save(parts | {"run": run | {"past": past, "data": None, "seconds": 0, "timeline": []}})
 
 
 def _past(parts: dict[str, Tree]) -> Past | None:
     if "run" not in parts or not (past := parts["run"]["past"]):
         return None
-    return Past(parts["run"]["classes"][: past["classes"]], past["tasks"], Inputs.of(parts["run"]["inputs"]).shape)
+    shape = Inputs.of(parts["run"]["inputs"]).shape
+    return Past(parts["run"]["classes"][: past["classes"]], past["tasks"], shape, past["data"])
 
 
 class Driver:

@@ -67,6 +67,18 @@ def test_updates_are_compared_on_their_newest_task(reference, tmp_path):
     assert figure == f"finetune: {100 * updated.summary['accuracy_matrix'][-1][-1]:.1f}%" and "newest task" in meaning
 
 
+@pytest.mark.parametrize(("shade", "seeds"), [(0, [2]), (1, [1, 1])])
+def test_updates_of_other_earlier_data_are_another_protocol(shade, seeds, tmp_path):
+    images, labels = digits(8)
+    np.savez(tmp_path / "new.npz", x=images[labels > 5], y=labels[labels > 5])
+    updates = []
+    for seed, x in enumerate([images, images + shade]):
+        np.savez(tmp_path / "old.npz", x=x[labels <= 5], y=labels[labels <= 5])
+        old = run(tiny("finetune", tmp_path / "old.npz"), tmp_path / f"old{seed}", f"seed={seed}")
+        updates.append(distcl.update(old, tmp_path / "new.npz", out=tmp_path / f"new{seed}", progress=False))
+    assert [len(row.entries) for (row,) in distcl.report(updates).tables.values()] == seeds
+
+
 def test_swept_cluster_keys_get_rows_and_unfinished_runs_a_mention(reference):
     entry = distcl.report(reference("finetune")).rows[0].entries[0]
     entries = [distcl.api.Entry(entry.config, entry.summary, f"a cluster.workers={count}") for count in (1, 2)]

@@ -49,6 +49,8 @@ class Past:
     classes: list[str]
     tasks: int
     shape: Shape
+    data: str
+    """The hash of what it learned from, or that data set's name."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Scenario:
     fingerprint: str
     """Changes with the data, so that a run cannot resume on other data."""
     data_hash: str | None
-    """Of the user's own images and labels, whatever the seed and the method. A named data set needs none."""
+    """Of all images and labels so far, whatever the seed and the method. A named data set alone needs none."""
 
 
 class Plan:
@@ -133,9 +135,10 @@ class Plan:
         return Scenario(self.classes, tasks, validation, test, fingerprint, self._data_hash())
 
     def _data_hash(self) -> str | None:
+        whole = hashlib.sha256(self.past.data.encode() if self.past else b"")
         if self.data.source in DATA_SETS:
-            return None
-        whole = hashlib.sha256()
+            whole.update(self.data.source.encode())
+            return whole.hexdigest() if self.past else None
         for label in sorted(self.parts, key=self.classes.__getitem__):
             images = (pictures.encoded(row) for pictures, rows in self.parts[label] for row in rows)
             hashes = sorted(hashlib.sha256(bytes(image)).digest() for image in images)  # type: ignore[arg-type]
