@@ -134,6 +134,7 @@ class Chart(NamedTuple):
     step: str = ""
     """What a step is; empty for metrics that have one value a task."""
     dots: bool = False
+    log: bool = False
 
 
 class MethodConfig(Section):

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import distcl
 from distcl.methods import METHODS
+from distcl.reporting.plots import metric_chart
 from tests.helpers import HEADLINE, digits, run, tiny
 
 NASTY = '<b>&"é'
@@ -26,6 +27,13 @@ def test_a_run_s_page_stands_alone_and_shows_its_method(method, tmp_path):
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert page.count("image/svg+xml") == 2 + len(METHODS[method].charts)
     assert page.count("image/png") == 6 * (method == "esgr")
+
+
+def test_losses_of_different_sizes_all_show():
+    losses = {"current": 0.1, "past": 0.0, "mse": 1e-4}
+    rows = [(1, "evolution", name, step, value) for name, value in losses.items() for step in range(3)]
+    svg = metric_chart(METHODS["evocl"].charts[0], rows)
+    assert {"0.0001", "0.001", "0.01", "0.1"} <= set(re.findall(">([^<]*)</text>", svg)) and "$" not in svg
 
 
 def test_seeds_are_grouped_and_protocols_kept_apart(data, tmp_path):

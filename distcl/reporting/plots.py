@@ -72,7 +72,11 @@ def metric_chart(chart: Chart, metrics: Sequence[Sequence[Any]]) -> str | None:
             axes.plot(*zip(*sorted(points)), marker=marker, linestyle="" if chart.dots else "-", label=label)
         for start in list(starts.values())[1:] if chart.step else ():
             axes.axvline(start - 0.5, color="0.8", linewidth=1, zorder=0)
-        if all(row[4] % 1 == 0 for row in rows):
+        if chart.log:
+            axes.set_yscale("log", nonpositive="mask")
+            axes.yaxis.set_major_formatter("{x:g}")  # the default needs math text
+            axes.yaxis.set_minor_formatter("{x:g}" if np.ptp(np.log10(axes.get_ylim())) < 1 else "")
+        elif all(row[4] % 1 == 0 for row in rows):
             axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     return svg.getvalue()
 

@@ -39,7 +39,7 @@ class EvoCLConfig(TrunkConfig):
     """Evolves the extractor, a feature adapter and the head, without gradients."""
 
     fixed = (*TrunkConfig.fixed, "probes")
-    charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation"),)
+    charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation", log=True),)
 
     backbone: Literal["mlp", "convnet", "insert"] = "mlp"
     """The feature extractor; `insert` is a residual MLP before a `pretrained` ViT's last feed-forward part."""
