@@ -63,10 +63,11 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> dict[str,
 def inherit(source: RunFolder, target: RunFolder) -> None:
     """Gives an update its first checkpoint: all that the finished run `source` has learned."""
     parts = Checkpoints(source).load() or {}
-    if "run" not in parts or len(section(parts, "results")) != source.config().scenario.tasks:
+    config = source.config()
+    if "run" not in parts or len(section(parts, "results")) != config.scenario.tasks:
         raise InputError(f"the last checkpoint of {source.location} is missing or damaged")
     run = parts["run"]
-    data = source.summary()["data_hash"] or source.config().data.source
+    data = source.summary()["data_hash"] or config.data.source
     past = {"tasks": len(run["tasks"]), "classes": len(run["classes"]), "data": data}
     Checkpoints(target).save(parts | {"run": run | {"past": past, "data": None, "seconds": 0, "timeline": []}})
 

@@ -135,10 +135,10 @@ class Plan:
         return Scenario(self.classes, tasks, validation, test, fingerprint, self._data_hash())
 
     def _data_hash(self) -> str | None:
-        whole = hashlib.sha256(self.past.data.encode() if self.past else b"")
+        earlier = self.past.data if self.past else ""
         if self.data.source in DATA_SETS:
-            whole.update(self.data.source.encode())
-            return whole.hexdigest() if self.past else None
+            return hashlib.sha256((earlier + self.data.source).encode()).hexdigest() if earlier else None
+        whole = hashlib.sha256(earlier.encode())
         for label in sorted(self.parts, key=self.classes.__getitem__):
             images = (pictures.encoded(row) for pictures, rows in self.parts[label] for row in rows)
             hashes = sorted(hashlib.sha256(bytes(image)).digest() for image in images)  # type: ignore[arg-type]
