@@ -16,7 +16,7 @@ from benchmarks.experiments import EXPERIMENTS
 from distcl.config import load_config
 from distcl.store.folder import RunFolder
 
-LEFT_OUT = ("classes", "data_hash", "confusion_matrix", "accuracy_matrix")
+LEFT_OUT = ("classes", "data_hash", "confusion", "confusion_matrix", "format", "test_images", "accuracy_matrix")
 
 
 def essence(config):
@@ -46,7 +46,7 @@ def run_seed(name, seed, cluster):
     experiment, folder = EXPERIMENTS[name], RunFolder(RUNS / name / f"seed-{seed}")
     changes = [*experiment.changes, f"seed={seed}", *cluster]
     config = load_config(experiment.preset, changes)
-    if folder.has("config.yaml") and essence(folder.config()) != essence(config):
+    if folder.has("config.yaml") and essence(folder.described_config()) != essence(config):
         shutil.rmtree(folder.location)
     if folder.has("config.yaml"):
         return distcl.resume(folder.location, cluster, progress=False)
@@ -59,7 +59,7 @@ def run_seed(name, seed, cluster):
 
 
 def record(name, seed, run):
-    config = RunFolder(run.path).config()
+    config = RunFolder(run.path).described_config()
     with FileLock(RUNS / "results.lock"):
         stored = load(name)
         kept = stored if stored.get("config") == essence(config) else {"config": essence(config)}

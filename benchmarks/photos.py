@@ -18,7 +18,6 @@ import distcl
 from benchmarks.common import RUNS, load, publish, seconds
 from distcl.arrays import to_numpy
 from distcl.config import load_config
-from distcl.data.images import decode
 from distcl.data.sources import open_source
 from distcl.data.split import Split
 from distcl.methods.baselines.dsal import DsalReadout
@@ -47,17 +46,15 @@ def cifar():
 
 
 def embedder(*changes):
-    config = load_config("photos", changes)
-    return Embedder(
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"), fetch(config.method, config.data.image_size)
-    )
+    """The trunk, and the frame that it takes images in."""
+    config = load_config("photos", ["data.source=./photos", *changes])
+    trunk, frame = fetch(config.method, config.data)
+    return Embedder(torch.device("cuda" if torch.cuda.is_available() else "cpu"), trunk), frame
 
 
-def features(unit, pictures):
+def features(unit, frame, pictures):
     batches = (pictures[start : start + 32] for start in range(0, len(pictures), 32))
-    return np.concatenate([unit.embed(Split.of(np.stack([decode(p, unit.frame, "") for p in b]))) for b in batches])[
-        ..., 0, 0
-    ]
+    return np.stack([feature.ravel() for batch in batches for feature, _ in unit.read(batch, frame)])
 
 
 def probe(train, labels, test, truth):
@@ -75,14 +72,12 @@ def probe(train, labels, test, truth):
 def choice(classes=30, each=20):
     """Backbones and methods, on training images alone: 20 a class to learn from, and 10 to validate on."""
     source, rows = cifar(), {}
-    chosen = np.array([np.flatnonzero(source.train.names == name)[-each - 10 :] for name in source.classes[:classes]])
+    chosen = np.array([source.splits["train"].rows_of(name)[-each - 10 :] for name in source.classes[:classes]])
     labels, learn = np.arange(classes).repeat(each + 10), np.tile(np.arange(each + 10) < each, classes)
     for name, size in BACKBONES.items():
-        unit, start = (
-            embedder(f"method.pretrained={name.split('@')[0]}", f"data.image_size={size}"),
-            time.process_time(),
-        )
-        found = features(unit, [source.train.items[row] for row in chosen.ravel()])
+        unit, frame = embedder(f"method.pretrained={name.split('@')[0]}", f"data.image_size={size}")
+        start = time.process_time()
+        found = features(unit, frame, [source.splits["train"].items[row] for row in chosen.ravel()])
         rows[name] = {"images_a_core_second": len(found) / (time.process_time() - start)}
         rows[name]["linear probe"] = probe(found[learn], labels[learn], found[~learn], labels[~learn])
         for title, (kind, keys) in READOUTS.items():
@@ -106,8 +101,9 @@ def updates(each=100, tests=10):
     shutil.rmtree(root, ignore_errors=True)
     kept = {"train": [], "test": []}
     for label, name in enumerate(source.classes):
-        for split, pictures, count in (("train", source.train, each), ("test", source.test, tests)):
-            for number, row in enumerate(np.flatnonzero(pictures.names == name)[:count]):
+        for split, count in (("train", each), ("test", tests)):
+            pictures = source.splits[split]
+            for number, row in enumerate(pictures.rows_of(name)[:count]):
                 kept[split].append((pictures.items[row], label))
                 places = [root / f"data-{label // 10}" / split] if split == "train" or not number else []
                 for place in places + [root / "checked"] * (split == "test"):
@@ -119,12 +115,12 @@ def updates(each=100, tests=10):
         shutil.rmtree(root / f"data-{step - 1}")
         command("update", root / f"run-{step - 1}", root / f"data-{step}", "--out", root / f"run-{step}")
     accuracy = json.loads(command("evaluate", root / "run-9", root / "checked", "--json"))["accuracy"]
-    unit = embedder()
+    unit, frame = embedder()
     unit.trunk.forward = torch.autocast(unit.device.type, torch.bfloat16, has_bfloat16(unit.device))(unit.trunk.forward)
     arrays = [
         part
         for rows in kept.values()
-        for part in (features(unit, [r[0] for r in rows]), np.array([r[1] for r in rows]))
+        for part in (features(unit, frame, [r[0] for r in rows]), np.array([r[1] for r in rows]))
     ]
     summaries = [json.loads((root / f"run-{step}" / "summary.json").read_text()) for step in range(10)]
     sizes = {key: summaries[-1][key] for key in ("parameters", "stored_bytes")}

@@ -17,6 +17,8 @@ from torchvision import transforms
 from benchmarks.accuracy import run_seed
 from benchmarks.common import RUNS, in_turns, publish, seconds
 from distcl.config import load_config
+from distcl.data.frames import Frame
+from distcl.data.images import decode_all
 from distcl.data.scenarios import Plan
 from distcl.data.split import Inputs
 from distcl.models.backbones import Architecture
@@ -102,7 +104,7 @@ class PlainSeed:
 def plain_protocol():
     start, config = time.perf_counter(), load_config("seed-cifar20", {"seed": SEED})
     plan = Plan(config.data, config.scenario, config.seed)
-    scenario = plan.read(plan.decode)
+    scenario = plan.scenario(decode_all(plan.selections, Frame((3, 32, 32)), False), by_content=False)
     seed = PlainSeed(config.method, Architecture.of(config.method, Inputs.measure(scenario.tasks[0].train.images)))
     for task in scenario.tasks:
         seed.learn(task)

@@ -1,22 +1,27 @@
-"""The verbs. Each checks its input before it imports anything heavy."""
+"""The verbs. Each checks its input before it imports anything heavy.
+
+A stored run may name a module of its author's. A verb that needs that module imports it only with `trust_code`.
+"""
 
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distcl import sweeps
-from distcl.config import Config, Overrides, load_config, parse_overrides
+from distcl.config import Config, load_config, locate
 from distcl.errors import InputError
+from distcl.parsing import Overrides, parse_overrides
 from distcl.plugins import require
 from distcl.reporting.compare import Comparison, Entry
 from distcl.reporting.console import logging_to, showing_progress
 from distcl.reporting.outputs import check_output, write_output
 from distcl.settings import ClusterConfig
+from distcl.signals import interrupting_on_sigterm
 from distcl.store.files import Folder, Location
 from distcl.store.folder import RunFolder
 
@@ -24,6 +29,11 @@ if TYPE_CHECKING:
     from distcl.model import Input, Model, Prediction
 
 log = logging.getLogger(__name__)
+
+READING_KEYS = ("layout", "image_column", "label_column")
+"""The keys of `data` that only say how to read a path."""
+FIXED_KEYS = ("seed", "data.image_size", "data.fit", "scenario.kind", "method.name")
+"""With the method's own `fixed` keys, those that an update cannot change."""
 
 
 @dataclass(frozen=True)
@@ -61,24 +71,33 @@ def run(
     """Trains a preset, a YAML file or a mapping. `overrides`: `["seed=1"]` or `{"seed": 1}`."""
     resolved = load_config(config, overrides)
     name = resolved.method.name.split(":")[-1] if isinstance(config, Mapping) else Path(config).stem
-    folder = RunFolder.unused(name) if out is None else RunFolder(out)
+    folder = RunFolder.unused(name, resolved) if out is None else RunFolder(out)
     with folder.creating(resolved):
         return _execute(resolved, folder, address, progress)
 
 
 def resume(
-    path: Location, overrides: Overrides = (), *, address: str | None = None, progress: bool = True
+    path: Location,
+    overrides: Overrides = (),
+    *,
+    address: str | None = None,
+    progress: bool = True,
+    trust_code: bool = False,
 ) -> Run | Sweep:
-    """Finishes an interrupted run or sweep. Only `cluster` keys may change."""
-    folder, changes = RunFolder(path), parse_overrides(overrides)
-    for key in changes:
-        if key.split(".")[0] != "cluster":
-            raise InputError(f"{key}: only cluster.* keys can change when a run resumes")
+    """Finishes an interrupted run or sweep, or repairs a damaged one.
+
+    Only `cluster` keys may change, and `data.source` if the same data has moved.
+    """
+    folder, changes = RunFolder(path), _only(overrides, "when a run resumes", "data.source")
+    if "data.source" in changes:
+        changes["data.source"] = locate(changes["data.source"])
     if folder.has("sweep.json"):
-        return _sweep(Folder(path), changes, address, progress)
-    config = folder.config(changes)
-    if folder.has("summary.json"):
+        return _sweep(Folder(path), changes, address, progress, trust_code)
+    if folder.is_finished():
         return Run(folder.location, folder.summary())
+    config = folder.config(changes, trust_code=trust_code)
+    folder.refuse_edits(config)
+    folder.make("checkpoints")
     with folder.locked():
         return _execute(config, folder, address, progress)
 
@@ -91,25 +110,26 @@ def update(
     out: Location,
     address: str | None = None,
     progress: bool = True,
+    trust_code: bool = False,
 ) -> Run:
     """Learns `data` as one more task, into a new run. The run at `path` is only read."""
     source, target = RunFolder(path), RunFolder(out)
-    old = source.config()
-    source.summary()  # refuses an unfinished run
+    old = source.config(trust_code=trust_code)
+    source.refuse_edits(old)
     if old.method.sees_old_data:
         raise InputError(f"{old.method.name} needs the old data, so it cannot be updated")
     if f"{target.root}/".startswith(f"{source.root}/") and target.root != source.root:
         raise InputError(f"--out {target.location} is inside {source.location}, which an update never changes")
-    fresh = {"data.source": os.fspath(data), "scenario.tasks": old.scenario.tasks + 1}
+    fresh = {"data.source": locate(data), "scenario.tasks": len(source.summary()["accuracy_matrix"]) + 1}
     if loan := old.method.loan():
         fresh[f"method.{loan[0]}"] = ""
-    config = source.config({"scenario.class_order": "natural"} | parse_overrides(overrides) | fresh)
-    for key in ("seed", "data.image_size", "scenario.kind", *(f"method.{key}" for key in ("name", *old.method.fixed))):
+    about_old_data = {"scenario.class_order": "natural", "data.layout": ""}
+    config = source.config(about_old_data | parse_overrides(overrides) | fresh, trust_code=trust_code)
+    for key in (*FIXED_KEYS, *(f"method.{key}" for key in old.method.fixed)):
         if reduce(getattr, key.split("."), config) != reduce(getattr, key.split("."), old):
             raise InputError(f"{key} cannot change in an update: the stored model depends on it")
-    from distcl.driver import inherit
-
-    with target.creating(config, partial(inherit, source, target)):
+    _, origin = source.final()
+    with target.creating(config, origin):
         return _execute(config, target, address, progress)
 
 
@@ -127,12 +147,12 @@ def sweep(
     """
     members = sweeps.expand([configs] if isinstance(configs, str | os.PathLike) else configs, grid)
     sweeps.create(folder := Folder(out), members)
-    return _sweep(folder, {}, address, progress)
+    return _sweep(folder, {}, address, progress, trust_code=True)
 
 
-def load(path: Location) -> "Model":
-    """Opens a run's model, in this process."""
-    with _opened(path, None, ()) as model:
+def load(path: Location, *, trust_code: bool = False) -> "Model":
+    """Opens a finished run's model, in this process."""
+    with _opened(path, None, {}, trust_code) as model:
         return model
 
 
@@ -144,25 +164,36 @@ def predict(
     address: str | None = None,
     overrides: Overrides = (),
     unreadable: list[str] | None = None,
+    trust_code: bool = False,
 ) -> "list[Prediction]":
     """`load(path).predict(...)`, across the cluster if there is an `address`. `overrides`: `cluster` keys."""
-    with _opened(path, address, overrides) as model:
+    with _opened(path, address, _only(overrides, "for a stored model"), trust_code) as model:
         return model.predict(inputs, task, unreadable)
 
 
 def evaluate(
-    path: Location, data: Location, overrides: Overrides = (), *, task: int | None = None, address: str | None = None
+    path: Location,
+    data: Location,
+    overrides: Overrides = (),
+    *,
+    task: int | None = None,
+    address: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
-    """`load(path).evaluate(...)`, across the cluster if there is an `address`. `overrides`: columns, `cluster` keys."""
-    with _opened(path, address, overrides) as model:
-        return model.evaluate(data, task, **model.config.data.model_dump(include={"image_column", "label_column"}))
+    """`load(path).evaluate(...)`, across the cluster if there is an `address`.
+
+    `overrides`: `data.layout`, the columns, and `cluster` keys.
+    """
+    changes = {"data.layout": ""} | _only(overrides, "for a stored model", *(f"data.{key}" for key in READING_KEYS))
+    with _opened(path, address, changes, trust_code) as model:
+        return model.evaluate(data, task, **model.config.data.model_dump(include=set(READING_KEYS)))
 
 
-def export(path: Location, output: Location, *, task: int | None = None) -> None:
+def export(path: Location, output: Location, *, task: int | None = None, trust_code: bool = False) -> None:
     """Writes the model as one ONNX file; with a `task`, for that task's classes."""
     check_output(Path(output), [".onnx"])
     require("onnx", "onnx", "onnxscript")
-    model = load(path)
+    model = load(path, trust_code=trust_code)
     from distcl.onnx_file import to_onnx
 
     write_output(Path(output), to_onnx(model, task))
@@ -180,13 +211,22 @@ def report(paths: Location | Sequence[Location], output: Location | None = None)
     return comparison
 
 
+def _only(overrides: Overrides, when: str, *keys: str) -> dict[str, Any]:
+    """The overrides, if all are among `keys` or in the `cluster` section."""
+    changes = parse_overrides(overrides)
+    for key in changes:
+        if key not in keys and key.split(".")[0] != "cluster":
+            raise InputError(f"{key}: only {', '.join(['cluster.* keys', *keys])} can change {when}")
+    return changes
+
+
 def _compare(paths: Iterable[Location]) -> Comparison:
     entries, unfinished = [], []
     for folder in map(RunFolder, paths):
         if not folder.has("sweep.json"):
             entries.append(Entry.read(folder))
             continue
-        for member in sweeps.members_of(folder):
+        for member in sweeps.listed_runs(folder):
             if folder.has(f"{member.name}/summary.json"):
                 entries.append(Entry.read(RunFolder(folder.child(member.name)), member.label))
             else:
@@ -195,25 +235,30 @@ def _compare(paths: Iterable[Location]) -> Comparison:
 
 
 @contextmanager
-def _opened(path: Location, address: str | None, overrides: Overrides) -> Iterator["Model"]:
+def _opened(path: Location, address: str | None, changes: dict[str, Any], trust_code: bool) -> Iterator["Model"]:
     folder = RunFolder(path)
-    config = folder.config({"cluster": {}} | parse_overrides(overrides))
+    config = folder.config({"cluster": {}} | changes, trust_code=trust_code)
+    parts, _ = folder.final()
     import torch
 
     from distcl.model import Model
     from distcl.runtime.connect import inline_pool, open_pool
+    from distcl.state import State
 
     if address is None:
-        yield Model(folder, config, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
+        yield Model(State.of(parts), config, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
         return
     with open_pool(config.cluster, 2**16, address, config.method.own_code()) as pool:
-        yield Model(folder, config, pool)
+        yield Model(State.of(parts), config, pool)
 
 
-def _sweep(folder: Folder, changes: Overrides, address: str | None, progress: bool) -> Sweep:
-    members = sweeps.members_of(folder, changes)
+def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progress: bool, trust_code: bool) -> Sweep:
+    members = sweeps.members_of(folder, changes, trust_code)
+    options = ["--trust-code"] if trust_code else []
+    if "data.source" in changes:
+        options.append(f"data.source={changes['data.source']}")
     with folder.locked(), _logged(folder, progress):
-        failures = sweeps.finish(folder, members, address)
+        failures = sweeps.finish(folder, members, address, options)
         comparison = _compare([folder.location])
         if comparison.rows:
             folder.write("results.parquet", comparison.render(".parquet"))
@@ -228,14 +273,14 @@ def _execute(config: Config, folder: RunFolder, address: str | None, progress: b
             raise InputError("tensorboard needs a local run folder")
     with _logged(folder, progress):
         log.info("%s, in %s", config.method.name, folder.location)
-        from distcl.driver import execute
+        from distcl.launch import execute
 
         return Run(folder.location, execute(config, folder, address))
 
 
 @contextmanager
 def _logged(folder: Folder, progress: bool) -> Iterator[None]:
-    with folder.log_file() as file, logging_to(file):
+    with interrupting_on_sigterm(), folder.log_file() as file, logging_to(file):
         try:
             with showing_progress() if progress else nullcontext():
                 yield

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import typing
@@ -14,10 +15,11 @@ from distcl import api
 from distcl.config import presets
 from distcl.errors import DistclError, InputError
 from distcl.methods import METHODS
-from distcl.reporting.console import print_comparison, print_summary, print_table
+from distcl.reporting.console import print_comparison, print_summary, print_table, showing_progress
 from distcl.reporting.outputs import check_output, render_predictions, write_output
 from distcl.reporting.wording import percent
 from distcl.settings import DATA_SETS, BuiltInBackbone
+from distcl.signals import interrupt
 
 app = typer.Typer(
     help="Continual learning on Ray: teach a classifier new classes without the old data.",
@@ -27,11 +29,15 @@ app = typer.Typer(
 )
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run's folder.")]
-Data = Annotated[str, typer.Argument(metavar="DATA", help="Class folders, Parquet, IDX or .npz.")]
+Data = Annotated[
+    str,
+    typer.Argument(metavar="DATA", help="Class folders, a table of files and labels, Parquet, .npz, IDX or a .zip."),
+]
 Changes = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 Out = Annotated[str, typer.Option(metavar="DIR", help="A new folder: a path, s3://... or gs://...")]
 Address = Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")]
 Task = Annotated[int | None, typer.Option(help="The images' task, counted from 0.")]
+Trust = Annotated[bool, typer.Option("--trust-code", help="Import the Python modules that the run names.")]
 
 
 @app.command()
@@ -48,15 +54,17 @@ def run(
 
 
 @app.command()
-def resume(folder: Folder, changes: Changes = None, address: Address = None) -> None:
-    """Finish an interrupted run or sweep. Only cluster.* keys can change."""
-    _show(api.resume(folder, changes or (), address=address))
+def resume(folder: Folder, changes: Changes = None, address: Address = None, trust_code: Trust = False) -> None:
+    """Finish an interrupted run or sweep, or repair a damaged one. Only cluster.* and data.source can change."""
+    _show(api.resume(folder, changes or (), address=address, trust_code=trust_code))
 
 
 @app.command()
-def update(folder: Folder, data: Data, out: Out, changes: Changes = None, address: Address = None) -> None:
+def update(
+    folder: Folder, data: Data, out: Out, changes: Changes = None, address: Address = None, trust_code: Trust = False
+) -> None:
     """Learn DATA as one more task, without the old data."""
-    _show(api.update(folder, data, changes or (), out=out, address=address))
+    _show(api.update(folder, data, changes or (), out=out, address=address, trust_code=trust_code))
 
 
 @app.command()
@@ -66,14 +74,18 @@ def predict(
     output: Annotated[Path | None, typer.Option(help="A .csv or .parquet file. Default: CSV on stdout.")] = None,
     task: Task = None,
     address: Address = None,
+    trust_code: Trust = False,
 ) -> None:
     """Label images with a run's model."""
     if output:
         check_output(output, [".csv", ".parquet"])
-    changes = [each for each in inputs if each.startswith("cluster.") and "=" in each]
+    changes = [each for each in inputs if re.match(r"[\w.]+=", each) and not os.path.lexists(each)]
     files = [each for each in inputs if each not in changes]
     unreadable: list[str] = []
-    rows = api.predict(folder, files, task=task, address=address, overrides=changes, unreadable=unreadable)
+    with showing_progress():
+        rows = api.predict(
+            folder, files, task=task, address=address, overrides=changes, unreadable=unreadable, trust_code=trust_code
+        )
     if output:
         write_output(output, render_predictions(rows, output.suffix))
     else:
@@ -90,9 +102,11 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with fractions from 0 to 1.")] = False,
     task: Task = None,
     address: Address = None,
+    trust_code: Trust = False,
 ) -> None:
     """Measure accuracy on labelled images, overall and for each class."""
-    found = api.evaluate(folder, data, changes or (), task=task, address=address)
+    with showing_progress():
+        found = api.evaluate(folder, data, changes or (), task=task, address=address, trust_code=trust_code)
     if as_json:
         print(json.dumps(found, indent=2, ensure_ascii=False))
         return
@@ -125,9 +139,14 @@ def report(
 
 
 @app.command()
-def export(folder: Folder, output: Annotated[Path, typer.Option(help="A .onnx file.")], task: Task = None) -> None:
+def export(
+    folder: Folder,
+    output: Annotated[Path, typer.Option(help="A .onnx file.")],
+    task: Task = None,
+    trust_code: Trust = False,
+) -> None:
     """Write the model as one ONNX file, with its preprocessing and class names."""
-    api.export(folder, output, task=task)
+    api.export(folder, output, task=task, trust_code=trust_code)
 
 
 @app.command("list")
@@ -154,15 +173,14 @@ def _show(result: api.Run | api.Sweep) -> None:
         raise DistclError("\n".join(f"{name} failed: {reason}" for name, reason in result.failures.items()))
 
 
-def _interrupt(number: int, frame: object) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-    raise KeyboardInterrupt
-
-
 def main() -> None:
-    signal.signal(signal.SIGINT, _interrupt)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
     try:
         app(prog_name="distcl")
     except DistclError as error:
         print(f"distcl: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except OSError as error:  # a full disk or a missing permission, wherever it strikes
+        print(f"distcl: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import (
-    Field,
-    SerializeAsAny,
-    ValidationError,
-)
+from pydantic import Field, SerializeAsAny, ValidationError
 
 from distcl.errors import InputError, suggest
 from distcl.methods import METHODS
+from distcl.parsing import MAX_CONFIG_BYTES, Overrides, flatten, parse_config, parse_overrides
 from distcl.plugins import import_own
 from distcl.settings import (
     DATA_SETS,
@@ -25,14 +22,11 @@ from distcl.settings import (
     ScenarioConfig,
     Section,
     UnknownKey,
+    UnreadConfig,
 )
-
-MAX_CONFIG_BYTES = 2**20
 
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
-
-Overrides = Iterable[str] | Mapping[str, Any]
 
 
 class Config(Section):
@@ -56,83 +50,60 @@ def presets() -> dict[str, Path]:
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
     """Reads a preset's name, a YAML file or a mapping, applies the overrides and checks the result."""
-    tree = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(os.fspath(source))
-    return _override(tree, overrides)
-
-
-def config_from_yaml(text: bytes, origin: str, overrides: Overrides = ()) -> Config:
-    return _override(_tree(text, origin), overrides)
-
-
-def _override(tree: dict[str, Any], overrides: Overrides) -> Config:
+    tree = source if isinstance(source, Mapping) else _read(os.fspath(source))
     changes = parse_overrides(overrides)
+    is_preset = not isinstance(source, Mapping) and not Path(source).is_file()  # it can only mean a named data set
+    typed = dict(flatten(changes if is_preset else {**tree, **changes})).get("data.source")
+    if typed and isinstance(typed, str | os.PathLike):
+        changes["data.source"] = locate(typed)
+    return resolve_config(tree, changes)
+
+
+def resolve_config(tree: Mapping[str, Any], overrides: Overrides = (), imports: bool = True) -> Config:
+    """Without `imports`, the keys of a user's own method stay unchecked."""
+    tree, changes = copy.deepcopy(dict(tree)), parse_overrides(overrides)
     method = tree.get("method")
     if isinstance(method, dict) and changes.get("method.name", method.get("name")) != method.get("name"):
         del tree["method"]  # one method's keys mean nothing to another
     for key, value in changes.items():
         _assign(tree, key, value)
-    return _resolve(tree)
+    return _resolve(tree, imports)
 
 
-def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    if isinstance(overrides, Mapping):
-        return dict(overrides)
-    changes = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"'{override}' is not KEY=VALUE")
-        changes[key] = _parse_yaml(text, key) if text.startswith(("[", "{", "'", '"')) else text
-    return changes
+def locate(source: str | os.PathLike[str]) -> str:
+    """The data that a user has asked for: a data set's name, or an absolute path, so a run resumes from any folder."""
+    if not (isinstance(source, str) and source in DATA_SETS):
+        path = str(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111 (Path's own fails on an unknown ~name)
+        if path != path.encode(errors="replace").decode():
+            raise InputError(f"the path {path!a} is not in UTF-8: rename it")
+        return path
+    shelved = Path(os.environ.get("DISTCL_DATA") or os.devnull, source)
+    if Path(source).is_dir() and not (shelved.exists() and shelved.samefile(source)):
+        raise InputError(
+            f"'{source}' is both a folder here and a named data set: write ./{source} for the folder, "
+            "or run from another folder for the data set"
+        )
+    return source
 
 
-def split_choices(arguments: Iterable[str]) -> dict[str, list[Any]]:
-    """`KEY=A,B` as lists of values. Commas inside brackets or quotes belong to a value."""
-    choices = {}
-    for argument in arguments:
-        key, _, text = argument.partition("=")
-        if key in choices:
-            raise InputError(f"{key} is given twice")
-        choices[key] = _parse_yaml(f"[{text}]", key)
-    return choices
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves scalars as text for their key's type to read, so `1e-4` is a number and a class `no` a name."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{origin} is not text in UTF-8 or UTF-16") from None
+def refuse_untrusted(trees: Iterable[Mapping[str, Any]], location: str) -> None:
+    """Refuses stored configs that name a module, which could be anyone's."""
+    for tree in trees:
+        keys = dict(flatten(tree))
+        for name in (keys.get("method.name"), keys.get("method.backbone")):
+            if ":" in str(name):
+                raise InputError(
+                    f"{location} needs the code {name!r:.200}, and importing it can do anything on this machine. "
+                    "If you trust it, add --trust-code (in Python, trust_code=True)"
+                )
 
 
 def _read(name: str) -> dict[str, Any]:
     path = Path(name) if Path(name).is_file() else presets().get(name)
     if path is None:
         raise InputError(f"'{name}' is neither a config file nor a preset; {suggest(name, presets())}")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise InputError(f"{name} is larger than 1 MiB, the limit for a config")
-    return _tree(path.read_bytes(), name)
-
-
-def _tree(text: bytes, name: str) -> dict[str, Any]:
-    tree = _parse_yaml(text, name)
-    if not isinstance(tree, dict):
-        raise InputError(f"{name} holds no config: expected keys such as 'method:'")
-    return tree
+    with path.open("rb") as file:
+        return parse_config(file.read(MAX_CONFIG_BYTES + 1), name)
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -145,14 +116,14 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[last] = value
 
 
-def _resolve(tree: dict[str, Any]) -> Config:
+def _resolve(tree: dict[str, Any], imports: bool) -> Config:
     section = tree.get("method")
     name = section.get("name") if isinstance(section, dict) else None
     if not isinstance(name, str):
         _validate(Config, tree | {"method": {"name": ""}})  # a misspelt heading is the likelier cause
         raise InputError(f"method.name is missing; {suggest('', METHODS)}")
-    method = _validate(_config_class(name), section, "method")
-    for own in method.own_code():
+    method = _validate(_config_class(name) if imports or ":" not in name else UnreadConfig, section, "method")
+    for own in method.own_code() if imports else ():
         import_own(own)
     config: Config = _validate(Config, tree | {"method": method})
 
@@ -164,9 +135,10 @@ def _resolve(tree: dict[str, Any]) -> Config:
         raise InputError(f"scenario.kind: {name} cannot learn '{config.scenario.kind}'; choose from {kinds}")
     if getattr(method, "pretrained", "") and config.scenario.kind in ("permuted", "rotated"):
         raise InputError(f"scenario.kind: '{config.scenario.kind}' needs pixels, not pretrained features")
-    if config.data.source not in DATA_SETS:
-        source = str(Path(config.data.source).expanduser().absolute())  # so a run resumes from any folder
-        config = config.model_copy(update={"data": config.data.model_copy(update={"source": source})})
+    if not config.data.named:
+        config = config.model_copy(
+            update={"data": config.data.model_copy(update={"source": locate(config.data.source)})}
+        )
     return config
 
 

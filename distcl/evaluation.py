@@ -1,7 +1,6 @@
 """Tests a method on held-out images: after each task, and for the run's summary."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,37 +15,79 @@ from distcl.settings import ScenarioConfig
 Answers = list[tuple[np.ndarray, np.ndarray]]
 """True and predicted labels, for each task that is at hand and has been learned."""
 
+LEAST_BATCH = 256
+"""Smaller tasks' images are classified together, so that many tasks do not mean many calls."""
+MOST_SCORES = 2**23
+"""Images × classes in one call."""
+DENSE_CLASSES = 200
+"""With more, a full confusion matrix would be nearly all zeros."""
 
-@dataclass
-class Examiner:
-    method: Method[Any]
-    scenario: Scenario
-    config: ScenarioConfig
-    latest: Answers | None = None
-    """On the test images."""
 
-    @property
-    def inherited(self) -> int:
+class HeldOut:
+    """Each task's test or validation images, in batches that stay the same objects, so workers can cache by them."""
+
+    def __init__(self, splits: Sequence[Split], classes: int) -> None:
+        self.splits, self.most = splits, max(1, MOST_SCORES // classes)
+        self._batches: dict[range, list[Split]] = {}
+
+    def answers(self, method: Method[Any], first: int, task_ids: bool) -> Answers:
+        """`first`: the index of the first task at hand."""
+        splits = self.splits[: len(method.tasks) - first]
+        predicted = [np.empty(0, np.int64)]
+        for tasks in self._runs(len(splits), task_ids):
+            task = first + tasks.start if task_ids else None
+            predicted += [method.predict(batch, task).argmax(1) for batch in self._batches_of(tasks)]
+        ends = np.cumsum([len(split) for split in splits])
+        return list(zip((split.labels for split in splits), np.split(np.concatenate(predicted), ends[:-1])))
+
+    def _runs(self, count: int, task_ids: bool) -> Iterator[range]:
+        """Runs of consecutive tasks that are classified together."""
+        start = images = 0
+        for stop in range(1, count + 1):
+            images += len(self.splits[stop - 1])
+            if task_ids or images >= LEAST_BATCH or stop == count:
+                yield range(start, stop)
+                start, images = stop, 0
+
+    def _batches_of(self, tasks: range) -> list[Split]:
+        if tasks in self._batches:
+            return self._batches[tasks]
+        joined = self.splits[tasks.start] if len(tasks) == 1 else Split.join(self.splits[tasks.start : tasks.stop])
+        batches = [joined[start : start + self.most] for start in range(0, len(joined), self.most)]
+        if len(tasks) == 1 or len(joined) >= LEAST_BATCH:  # a shorter run grows with the next task
+            self._batches[tasks] = batches
+        return batches
+
+
+class Evaluator:
+    def __init__(self, scenario: Scenario, config: ScenarioConfig) -> None:
+        self.config, self.classes = config, len(scenario.classes)
+        self.inherited = scenario.tasks[0].index
         """Tasks that came from the run that was updated, and whose data is gone."""
-        return self.scenario.tasks[0].index
+        self.test, self.validation, self.base = (
+            HeldOut(splits, self.classes) for splits in (scenario.test, scenario.validation, [scenario.tasks[0].train])
+        )
+        self.latest: Answers | None = None
+        """On the test images."""
 
-    def examine(self) -> dict[str, Any]:
+    def after_task(self, method: Method[Any]) -> dict[str, Any]:
         """The `test` and `validation` tallies. An `instance` run begins and ends with its accuracy on the `base`."""
-        self.latest = self._answers(self.scenario.test)
+        self.latest = self._answers(method, self.test)
         result: dict[str, Any] = {
             "test": self._tallies(self.latest),
-            "validation": self._tallies(self._answers(self.scenario.validation)),
+            "validation": self._tallies(self._answers(method, self.validation)),
         }
-        if self.config.kind == "instance" and not self.inherited and len(self.method.tasks) in (1, self.config.tasks):
-            result["base"] = accuracy(*self._tallies(self._answers([self.scenario.tasks[0].train])))
+        if self.config.kind == "instance" and not self.inherited and len(method.tasks) in (1, self.config.tasks):
+            result["base"] = accuracy(*self._tallies(self._answers(method, self.base)))
         return result
 
-    def figures(self, results: list[Tree]) -> dict[str, Any]:
-        """`results`: what `examine` found after each task."""
+    def figures(self, method: Method[Any], results: list[Tree]) -> dict[str, Any]:
+        """`results`: what `after_task` found each time."""
         history = [result["test"] for result in results]
         summary = {
             "task_ids": self.config.task_ids,
             "inherited_tasks": self.inherited,
+            "test_images": sum(map(len, self.test.splits)),
             **accuracy_figures(history),
             **class_figures(history),
             "task_aware_accuracy": None,
@@ -58,22 +99,23 @@ class Examiner:
                 figures["promotion"] = None if self.inherited else difference(curve[-1], curve[0])
             summary["base_forgetting"] = difference(results[0].get("base"), results[-1].get("base"))
         elif not self.inherited:
-            aware = history[-1] if self.config.task_ids else self._tallies(self._answers(self.scenario.test, True))
+            aware = history[-1] if self.config.task_ids else self._tallies(self.test.answers(method, 0, task_ids=True))
             summary["task_aware_accuracy"] = accuracy(*aware)
         return summary
 
-    def confusion(self) -> list[list[int]]:
-        counts = np.zeros((len(self.scenario.classes),) * 2, int)
-        for labels in self.latest or self._answers(self.scenario.test):
-            np.add.at(counts, labels, 1)
-        return counts.tolist()
+    def confusion(self, method: Method[Any]) -> dict[str, list[list[int]] | None]:
+        """The cells that are not zero, as [true class, predicted class, images], and the matrix if it is small."""
+        answers = self.latest or self._answers(method, self.test)
+        pairs, counts = np.unique(np.concatenate([np.stack(each, 1) for each in answers]), axis=0, return_counts=True)
+        matrix = None
+        if self.classes <= DENSE_CLASSES:
+            matrix = np.zeros((self.classes, self.classes), int)
+            matrix[pairs[:, 0], pairs[:, 1]] = counts
+        cells = np.column_stack([pairs, counts]).tolist()
+        return {"confusion": cells, "confusion_matrix": None if matrix is None else matrix.tolist()}
 
-    def _answers(self, splits: Sequence[Split], task_ids: bool = False) -> Answers:
-        answers = []
-        for index, split in zip(range(self.inherited, len(self.method.tasks)), splits):
-            task = index if task_ids or self.config.task_ids else None
-            answers.append((split.labels, self.method.predict(split, task).argmax(1) if len(split) else split.labels))
-        return answers
+    def _answers(self, method: Method[Any], images: HeldOut) -> Answers:
+        return images.answers(method, self.inherited, self.config.task_ids)
 
     def _tallies(self, answers: Answers) -> list[Tally | None]:
         """None stands for each task whose data is gone. An `instance` scenario has one set for all its tasks."""

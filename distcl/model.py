@@ -1,31 +1,39 @@
 """A stored model, ready to label images. It needs neither the training data nor Ray."""
 
+import logging
+import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
-from distcl.config import Config
+from distcl.config import Config, locate
 from distcl.data.distortions import distort
-from distcl.data.images import Frame, Picture, decode, image_files
+from distcl.data.frames import Frame
+from distcl.data.framing import with_missing_levels
+from distcl.data.images import Selection, refuse_broken
+from distcl.data.listing import File, describe, kinds_of, list_archive, list_folder
+from distcl.data.pixels import UNREADABLE_SUFFIXES, Picture, is_image
 from distcl.data.sources import open_source
-from distcl.data.split import Inputs, Split
+from distcl.data.split import Split
 from distcl.embedding import SHARD
 from distcl.errors import InputError, suggest
+from distcl.evaluation import MOST_SCORES
 from distcl.methods.base import TRUNK, create_method, in_shards
 from distcl.runtime.pool import Pool
 from distcl.settings import DataConfig
-from distcl.store.checkpoints import Checkpoints, section
-from distcl.store.folder import RunFolder
+from distcl.state import State
+
+log = logging.getLogger(__name__)
 
 BATCH_VALUES = 2**24
 """Pixel values that are decoded at a time, for each worker."""
 
-Input = str | os.PathLike[str] | Picture
+Input = str | os.PathLike[str] | IO[bytes] | Picture
 
 
 class Prediction(NamedTuple):
@@ -36,47 +44,44 @@ class Prediction(NamedTuple):
 
 
 class Model:
-    """The model as the run's last finished task left it."""
+    """A finished run's model."""
 
-    def __init__(self, folder: RunFolder, config: Config, pool: Pool) -> None:
-        self.config = config
-        parts = Checkpoints(folder).load(lambda name: name == "run" or name.startswith("model/"))
-        if parts is None or not parts["run"]["tasks"]:
-            raise InputError(f"{folder.location} has not finished a task yet: `distcl resume` continues it")
-        run = parts["run"]
-        self.method = create_method(self.config.method, Inputs.of(run["inputs"]), pool)
-        self.method.state = section(parts, "model")
-        self.method.tasks = [range(*bounds) for bounds in run["tasks"]]
-        self.classes: list[str] = run["classes"][: self.method.tasks[-1].stop]
-
-    @cached_property
-    def frame(self) -> Frame:
-        if TRUNK not in self.method.state:
-            return Frame(self.method.inputs.shape)
-        from distcl.models.pretrained import frame_of
-
-        return frame_of(self.method.state[TRUNK])
+    def __init__(self, state: State, config: Config, pool: Pool) -> None:
+        self.config, self.frame, self.classes = config, state.record.frame, state.record.classes
+        self.method = create_method(config.method, state.record.inputs, pool)
+        self.method.state = state.model
+        self.method.tasks = [range(*bounds) for bounds in state.record.tasks]
 
     def predict(
         self, inputs: Input | Iterable[Input], task: int | None = None, unreadable: list[str] | None = None
     ) -> list[Prediction]:
-        """Labels files, folders, PIL images, or uint8 arrays [H, W], [H, W, C] or [N, H, W(, C)].
+        """Labels files, folders, open files, PIL images, or arrays [H, W], [H, W, C] or [N, H, W(, C)].
 
         An unreadable image raises `InputError`, unless there is a list `unreadable` for its message.
         """
-        named = ((str(each if isinstance(each, Path) else i), each) for i, each in enumerate(_expand(inputs)))
-        return self._label(named, task, unreadable)
+        named = ((each.path if isinstance(each, File) else str(i), each) for i, each in enumerate(_expand(inputs)))
+        return self._label(named, self.frame, task, unreadable)
 
-    def evaluate(self, data: str | os.PathLike[str], task: int | None = None, **columns: str) -> dict[str, Any]:
-        """Accuracy, overall and for each class, on the test split of `data`, or on all of it if it has none."""
+    def evaluate(self, data: str | os.PathLike[str], task: int | None = None, **keys: str) -> dict[str, Any]:
+        """Accuracy, overall and for each class, on the test split of `data`, or on all of it if it has none.
+
+        `keys`: `layout`, `image_column` and `label_column`, as in a config's `data` section.
+        """
         self.check_task(task)
-        source = open_source(DataConfig(source=os.fspath(data), **columns))  # type: ignore[arg-type]
-        pictures = source.test or source.train
-        present = set(pictures.names.tolist())
+        source = open_source(DataConfig.model_validate({"source": locate(data), **keys}), set(self.classes))
+        split = "test" if "test" in source.splits else "train"
+        pictures = source.splits[split]
+        others = sum(map(len, source.splits.values())) - len(pictures)
+        log.info("layout: %s", source.layout)
+        log.info("left out: %s", describe(source.left_out + Counter({"images outside the test split": others})))
+        present = set(pictures.names)
         if unknown := sorted(present - set(self.classes)):
             raise InputError(f"the model has not learned the class '{unknown[0]}'; {suggest(unknown[0], self.classes)}")
-        predictions = self._label(((pictures.origin(row), item) for row, item in enumerate(pictures.items)), task, None)
-        right = np.array([each.label for each in predictions]) == pictures.names
+
+        frame, errors = with_missing_levels(self.frame, Selection(pictures, list(range(len(pictures))))), list[str]()
+        predictions = self._label(zip(pictures.origins, pictures.items), frame, task, errors)
+        refuse_broken(errors)
+        right = np.array([each.label == name for each, name in zip(predictions, pictures.names)])
         per_class = {name: right[pictures.rows_of(name)] for name in self.classes if name in present}
         return {
             "accuracy": float(right.mean()),
@@ -96,28 +101,17 @@ class Model:
             raise InputError(f"--task {task}: that task brought no class of its own")
 
     def _label(
-        self, named: Iterable[tuple[str, Picture]], task: int | None, unreadable: list[str] | None
+        self, named: Iterable[tuple[str, Picture]], frame: Frame, task: int | None, unreadable: list[str] | None
     ) -> list[Prediction]:
         self.check_task(task)
-        decoded, predictions = self._decode(named, unreadable), []
-        size = max(SHARD, BATCH_VALUES // int(np.prod(self.frame.shape))) * self.method.pool.size
-        while batch := list(islice(decoded, size)):
+        decoded, predictions = _decode(named, frame, unreadable), []
+        size = max(SHARD, BATCH_VALUES // math.prod(frame.shape)) * self.method.pool.size
+        while batch := list(islice(decoded, min(size, max(1, MOST_SCORES // len(self.classes))))):
             images = np.stack([pixels for _, pixels in batch])
             images = distort(images, self.config.scenario.kind, self.config.seed, task or 0)
             for (name, _), row in zip(batch, self.method.predict(self._embed(Split.of(images)), task)):
                 predictions.append(Prediction(name, self.classes[row.argmax()], float(row.max())))
         return predictions
-
-    def _decode(
-        self, named: Iterable[tuple[str, Picture]], unreadable: list[str] | None
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        for name, picture in named:
-            try:
-                yield name, decode(picture, self.frame, f"input {name}" if name.isdigit() else name)
-            except InputError as error:
-                if unreadable is None:
-                    raise
-                unreadable.append(str(error))
 
     def _embed(self, images: Split) -> Split:
         if TRUNK not in self.method.state:
@@ -127,16 +121,43 @@ class Model:
         return Split.of(in_shards(self.method.hosted(TRUNK, Embedder), "embed", images, SHARD))
 
 
+def _decode(
+    named: Iterable[tuple[str, Picture]], frame: Frame, unreadable: list[str] | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    for name, picture in named:
+        try:
+            yield name, frame.decode(picture, f"input {name}" if name.isdigit() else name).pixels
+        except InputError as error:
+            if unreadable is None:
+                raise
+            unreadable.append(str(error))
+
+
 def _expand(inputs: Input | Iterable[Input]) -> Iterator[Picture]:
     if isinstance(inputs, str | os.PathLike):
-        files = image_files(Path(inputs)) if Path(inputs).is_dir() else [Path(inputs)]
-        if not files:
-            raise InputError(f"{inputs} holds no images")
-        yield from files
+        yield from _files(Path(inputs))
     elif isinstance(inputs, np.ndarray) and (inputs.ndim < 3 or (inputs.ndim == 3 and inputs.shape[2] in (1, 3, 4))):
         yield inputs
+    elif hasattr(inputs, "read"):
+        stream = cast(IO[bytes], inputs)
+        if stream.seekable():
+            stream.seek(0)  # it may have just been written
+        yield stream.read()
     elif isinstance(inputs, Iterable) and not isinstance(inputs, bytes):
         for each in inputs:
-            yield from _expand(each)
+            yield from _expand(cast(Input, each))
     else:
         yield inputs
+
+
+def _files(path: Path) -> list[File]:
+    """Every file that could be an image, so that each gets a label or an error."""
+    if not path.is_dir() and path.suffix.lower() != ".zip":
+        return [File((path.name,), str(path))]
+    listing = list_folder(path) if path.is_dir() else list_archive(path)
+    images = [file for file in listing.files if file.suffix in UNREADABLE_SUFFIXES or is_image(file)]
+    if not images:
+        raise InputError(f"{path} holds no images")
+    if left_out := listing.left_out + kinds_of(set(listing.files).difference(images)):
+        log.info("left out of %s: %s", path, describe(left_out))
+    return images

@@ -10,11 +10,12 @@ from onnx import TensorProto, helper
 from torch import Tensor, nn
 
 from distcl.data.distortions import Distortion
-from distcl.data.images import Frame
+from distcl.data.frames import Frame
 from distcl.methods.base import TRUNK
 from distcl.model import Model
 
 OPSET = 18
+ASPECT_POLICIES = {"stretch": "stretch", "pad": "not_larger", "crop": "not_smaller"}
 
 
 class Whole(nn.Module):
@@ -62,11 +63,11 @@ def to_onnx(model: Model, task: int | None) -> bytes:
 
 
 def _add_framing(graph: onnx.GraphProto, frame: Frame) -> None:
-    """Scales and crops about the centre, as `images.decode` does."""
+    """Scales, then crops or pads about the centre, as `Frame.decode` does."""
     channels, *size = frame.shape
-    scaled = [round(side / frame.crop) for side in size]
-    for name, sides in (("scaled_size", scaled), ("framed_size", size)):
+    for name, sides in (("scaled_size", frame.scaled), ("framed_size", size)):
         graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [2], sides))
+    graph.initializer.append(helper.make_tensor("fill", TensorProto.FLOAT, [channels, 1, 1], frame.fill[:channels]))
     resize = {"mode": "cubic", "cubic_coeff_a": -0.5} if frame.filter == "bicubic" else {"mode": "linear"}
     nodes = [
         helper.make_node("Transpose", ["images"], ["planes"], perm=[0, 3, 1, 2]),
@@ -78,10 +79,12 @@ def _add_framing(graph: onnx.GraphProto, frame: Frame) -> None:
             axes=[2, 3],
             antialias=1,
             exclude_outside=1,
-            keep_aspect_ratio_policy="not_smaller",
+            keep_aspect_ratio_policy=ASPECT_POLICIES[frame.fit],
             **resize,
         ),
-        helper.make_node("CenterCropPad", ["scaled", "framed_size"], ["framed"], axes=[2, 3]),
+        helper.make_node("Sub", ["scaled", "fill"], ["above_fill"]),  # ONNX pads with zeros
+        helper.make_node("CenterCropPad", ["above_fill", "framed_size"], ["centred"], axes=[2, 3]),
+        helper.make_node("Add", ["centred", "fill"], ["framed"]),
         *graph.node,
     ]
     del graph.node[:], graph.input[:]

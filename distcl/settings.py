@@ -1,16 +1,18 @@
 """The sections of a config, less the methods' own. No config module imports torch."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -37,7 +39,7 @@ class Section(BaseModel):
         """Refuses unknown keys, and lays a partial subsection over this section's default for it."""
         if given in ("", None):  # a heading with nothing under it
             return {}
-        if not isinstance(given, dict):
+        if not isinstance(given, dict) or cls.model_config.get("extra") == "allow":
             return given
         given = dict(given)
         for key, value in given.items():
@@ -57,15 +59,36 @@ class UnknownKey(ValueError):
 
 class DataConfig(Section):
     source: Annotated[str, Field(min_length=1)] = "digits"
-    """A data set's name, or the path of class folders, Parquet, IDX or `.npz`."""
-    validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Share of each class's training images that is held out for validation."""
-    image_size: Literal["auto"] | Annotated[int, Field(ge=4, le=1024)] = "auto"
-    """Side to which images are scaled and cropped; `auto` keeps a common size up to 224, else takes 64."""
+    """A data set's name, or the path of class folders, a table of labels, Parquet, `.npz`, IDX or a `.zip`."""
+    layout: str = ""
+    """Which way to read a path that can be read in several; the refusal lists the values."""
     image_column: str = ""
-    """The Parquet column or `.npz` array with the images; empty finds it."""
+    """The table's column, or the `.npz` array, with the images; empty finds it."""
     label_column: str = ""
     """The same for the labels."""
+    test: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """Share of the images that is held out for the test, where the data has no test split."""
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share of the other images that is held out for validation, where the data has no such split."""
+    image_size: Literal["auto"] | Annotated[int, Field(ge=4, le=1024)] = "auto"
+    """Side to which images are scaled; `auto` keeps a common size up to 224, else takes 64."""
+    fit: Literal["auto", "stretch", "pad", "crop"] = "auto"
+    """How an image of other proportions gets that size; `auto` cuts nothing off your own images."""
+    channels: Literal["auto"] | Annotated[Literal[1, 3], BeforeValidator(lambda value: int(str(value)))] = "auto"
+    """1 for grey, 3 for colour; `auto` goes by the first task. A pretrained backbone always takes colour."""
+    pixel_range: list[float] = []
+    """Black and white in images of more than 8 bits, such as `[0,4095]`; empty measures them in the first task."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _black_then_white(cls, values: list[float]) -> list[float]:
+        if values and (len(values) != 2 or values[0] >= values[1]):
+            raise ValueError("should be two values, black and then a greater one for white")
+        return values
+
+    @property
+    def named(self) -> bool:
+        return self.source in DATA_SETS
 
 
 class ScenarioConfig(Section):
@@ -165,9 +188,20 @@ class MethodConfig(Section):
         """To build on another run: the key that holds its path, and the key on which both runs must agree."""
         return None
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the method is the user's."""
+        return ":" in self.name
+
     def own_code(self) -> list[str]:
         """The user's own classes and functions that the config names, as `module:name`."""
         return [name for name in (self.name, getattr(self, "backbone", "")) if ":" in name]
+
+
+class UnreadConfig(MethodConfig, extra="allow"):
+    """The keys of a user's method whose module has not been imported."""
+
+    scenarios = get_args(ScenarioKind)
 
 
 class NetworkConfig(MethodConfig):

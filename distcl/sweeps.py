@@ -10,20 +10,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
-from distcl.config import Config, Overrides, load_config, parse_overrides, presets, split_choices
+from pydantic import BaseModel, Field, ValidationError
+
+from distcl.config import Config, load_config, presets, refuse_untrusted, resolve_config
 from distcl.errors import InputError
+from distcl.parsing import flatten, split_choices
+from distcl.store.disk import PARTIAL
 from distcl.store.files import Folder, Location
 from distcl.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 MAX_RUNS = 10_000
+STOP_SECONDS = 25
+"""How long interrupted runs get for a last checkpoint. Slurm and Kubernetes allow 30."""
 
 Grid = Iterable[str] | Mapping[str, Any]
 
@@ -34,6 +40,18 @@ class Member:
     label: str
     """The config and the swept values, less those that make the protocol, and the seed."""
     config: Config
+
+
+class ListedRun(BaseModel):
+    """A member as `sweep.json` has it."""
+
+    name: Annotated[str, Field(pattern=r"^[\w.=+-]*[\w=+-][\w.=+-]*$")]
+    label: str
+    config: dict[str, Any]
+
+
+class _SweepFile(BaseModel):
+    runs: Annotated[list[ListedRun], Field(min_length=1)]
 
 
 def expand(configs: Sequence[Location], grid: Grid) -> list[Member]:
@@ -57,7 +75,9 @@ def expand(configs: Sequence[Location], grid: Grid) -> list[Member]:
         name = re.sub(r"[^\w.=+-]+", "_", "_".join([stem, *swept]), flags=re.ASCII)[:120]
         name += f"_{len(members)}" * (name.lower() in names)
         names.add(name.lower())
-        label = " ".join([stem, *(each for each in swept if not each.startswith(("seed=", "data.", "scenario.")))])
+        head = str(changes.get("method.name", stem))  # another method leaves little of the config but its data
+        told = [each for each in swept if not each.startswith(("seed=", "data.", "scenario.", "method.name="))]
+        label = " ".join([head, *told])
         members.setdefault(config.model_dump_json(), Member(name, label, config))
     return list(members.values())
 
@@ -91,19 +111,30 @@ def create(folder: Folder, members: list[Member]) -> None:
     if folder.has("sweep.json"):
         raise InputError(f"{folder.location} already holds a sweep: choose another --out, or use `distcl resume`")
     folder.make("")
-    if folder.list(""):
+    if set(folder.list("")) - {f"sweep.json{PARTIAL}"}:
         raise InputError(f"{folder.location} is not empty: choose another --out")
     runs = [{"name": each.name, "label": each.label, "config": each.config.model_dump()} for each in members]
     folder.write_json("sweep.json", {"runs": runs})
 
 
-def members_of(folder: Folder, overrides: Overrides = ()) -> list[Member]:
-    runs = folder.read_json("sweep.json")["runs"]
-    return [Member(run["name"], run["label"], load_config(run["config"], parse_overrides(overrides))) for run in runs]
+def listed_runs(folder: Folder) -> list[ListedRun]:
+    try:
+        return _SweepFile.model_validate(folder.read_json("sweep.json")).runs
+    except ValidationError:
+        raise InputError(f"{folder.child('sweep.json')} is damaged: its runs can still be opened one by one") from None
 
 
-def finish(folder: Folder, members: list[Member], address: str | None) -> dict[str, str]:
-    """Runs what is unfinished, and returns why each run that failed did.
+def members_of(folder: Folder, changes: Mapping[str, Any], trust_code: bool) -> list[Member]:
+    runs = listed_runs(folder)
+    if not trust_code:
+        refuse_untrusted((run.config for run in runs), folder.location)
+    if "data.source" in changes and len({str(dict(flatten(run.config)).get("data.source")) for run in runs}) > 1:
+        raise InputError("data.source: this sweep's runs have different data; resume them one by one")
+    return [Member(run.name, run.label, resolve_config(run.config, changes)) for run in runs]
+
+
+def finish(folder: Folder, members: list[Member], address: str | None, arguments: list[str]) -> dict[str, str]:
+    """Runs what is unfinished, and returns why each run that failed did. `arguments` go to each run's `resume`.
 
     A run starts only when all of its workers fit beside the running ones', so none waits for another's.
     Runs whose workers differ in size take turns.
@@ -112,7 +143,7 @@ def finish(folder: Folder, members: list[Member], address: str | None) -> dict[s
     from distcl.runtime.local import PRIVATE_CLUSTER
 
     failures: dict[str, str] = {}
-    waiting = [each for each in members if not folder.has(f"{each.name}/summary.json")]
+    waiting = [each for each in members if not RunFolder(folder.child(each.name)).is_finished()]
     for _, group in itertools.groupby(sorted(waiting, key=_worker_size), _worker_size):
         alike = list(group)
         cluster, environment = alike[0].config.cluster, dict(os.environ)
@@ -125,7 +156,7 @@ def finish(folder: Folder, members: list[Member], address: str | None) -> dict[s
                 room, options = max(capacity.room(cluster), *counts), ["--address", current_address()]
                 options.append(f"cluster.gpus_per_worker={capacity.gpu_share(cluster)}")
                 environment |= {} if address else PRIVATE_CLUSTER
-            failures |= _schedule(folder, list(zip(alike, counts)), room, options, environment)
+            failures |= _schedule(folder, list(zip(alike, counts)), room, [*options, *arguments], environment)
     return failures
 
 
@@ -148,14 +179,16 @@ def _schedule(
                 member, workers = waiting.pop(0)
                 errors: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
                 command = _command(RunFolder(folder.child(member.name)), member.config, workers) + options
-                process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
+                process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=errors, env=environment
+                )
                 running[process] = member, max(1, workers), errors
                 log.info("%s: started", member.name)
                 continue
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
                 member, _, errors = running.pop(process)
-                with errors:
+                with errors, process:
                     if process.returncode:
                         errors.seek(0)
                         lines = errors.read().decode(errors="replace").strip().splitlines() or [""]
@@ -169,13 +202,18 @@ def _schedule(
 def _command(run: RunFolder, config: Config, workers: int) -> list[str]:
     if not run.has("config.yaml"):
         run.make("checkpoints")
-        run.write("config.yaml", config.to_yaml().encode())
+        run.write_config(config)
     cluster = config.cluster.model_dump() | {"workers": workers}
     changes = [f"cluster.{key}={value}" for key, value in cluster.items()]
-    return [sys.executable, "-m", "distcl", "resume", run.location if run.remote else run.root, *changes]
+    return [sys.executable, "-P", "-m", "distcl.sweep_member", "resume", run.address, *changes]
 
 
-def _stop(processes: Iterable["subprocess.Popen[bytes]"]) -> None:
+def _stop(processes: Collection["subprocess.Popen[bytes]"]) -> None:
+    deadline = time.monotonic() + STOP_SECONDS
     for process in processes:
+        process.terminate()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
         process.kill()  # a run resumes from any moment, and its workers end with it
         process.wait()

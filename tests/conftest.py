@@ -2,11 +2,14 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import settings
+from safetensors.torch import save_file
 
 from distcl.runtime.local import start_local_ray
-from tests.helpers import digits, run, tiny
+from tests import awkward
+from tests.helpers import VIT, digits, run, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -31,6 +34,21 @@ def data(tmp_path_factory):
     images, labels = digits()
     np.savez(path, images=images, labels=labels)
     return path
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    awkward.write_all(root := tmp_path_factory.mktemp("inputs"))
+    return root
+
+
+@pytest.fixture(scope="session")
+def trunk(tmp_path_factory):
+    """A tiny ViT with random weights, as overrides."""
+    path = tmp_path_factory.mktemp("trunk") / "vit.safetensors"
+    torch.manual_seed(0)
+    save_file(timm.create_model(VIT).state_dict(), path)
+    return [f"method.pretrained={VIT}", f"method.pretrained_file={path}", "data.image_size=32", "cluster.workers=0"]
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Tiny configs and data sets, and ways to look into a run."""
 
+import io
 import os
 import subprocess
 import sys
@@ -14,11 +15,16 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import distcl
+from distcl.data.framing import choose_frame
+from distcl.data.images import decode_all
+from distcl.data.scenarios import Plan
+from distcl.settings import DataConfig, ScenarioConfig
 from distcl.store.checkpoints import Checkpoints, encode, section
 from distcl.store.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
+VIT = "test_vit.r160_in1k"
 HEADLINE = ["evocl", "seed", "esgr", "cleas"]
 
 _TRAIN = {"epochs": 3, "batch_size": 16, "lr": 0.01, "augment": []}
@@ -81,6 +87,34 @@ def write_folders(root, images, labels):
         (root / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(root / str(label) / f"{number:04}.png")
     return root
+
+
+def encoded(image, kind="PNG", **options):
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def scenario(source, tasks=1, kind="class", seed=0, order="natural", **data):
+    """The tasks that a run on pixels would get."""
+    config = DataConfig(source=str(source), **data)
+    plan = Plan(config, ScenarioConfig(tasks=tasks, kind=kind, class_order=order), seed)
+    plan.check()
+    images = decode_all(plan.selections, choose_frame(config, plan.training_selections), config.channels == "auto")
+    return plan.scenario(images, by_content=not config.named)
+
+
+def sizes(found):
+    """How many images a one-task scenario has for training, validation and the test."""
+    return [len(split) for split in (found.tasks[0].train, *found.validation, *found.test)]
+
+
+def learn(source, out, *overrides):
+    """One task of FeCAM on the pixels, as the docs' first example."""
+    return run("fecam-digits", out, f"data.source={source}", "scenario.tasks=1", "cluster.workers=0", *overrides)
+
+
+def update(source, data, out, *overrides, **options):
+    return distcl.update(source, data, overrides, out=out, progress=False, **options)
 
 
 def state_of(path):

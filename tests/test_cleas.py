@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import distcl
-from distcl import driver
 from distcl.config import load_config
+from distcl.data.scenarios import Plan
 from distcl.data.split import Inputs, Split
 from distcl.methods.cleas.controller import baseline, search
 from distcl.methods.cleas.method import decode
@@ -120,10 +120,10 @@ def test_candidates_with_an_empty_layer_never_win(seed, data, tmp_path):
 
 
 def test_rewards_never_see_held_out_data(data, reference, tmp_path, monkeypatch):
-    read = driver.Plan.read
+    read = Plan.scenario
 
-    def read_and_blank(self, reader):
-        scenario = read(self, reader)
+    def read_and_blank(self, *arguments):
+        scenario = read(self, *arguments)
         for split in scenario.test + scenario.validation:
             split.images[:] = 0
         return scenario
@@ -132,7 +132,7 @@ def test_rewards_never_see_held_out_data(data, reference, tmp_path, monkeypatch)
         return [row for row in pq.read_table(f"{path}/metrics.parquet").to_pylist() if row["name"] == "reward"]
 
     expected = rewards(reference("cleas").path)
-    monkeypatch.setattr(driver.Plan, "read", read_and_blank)
+    monkeypatch.setattr(Plan, "scenario", read_and_blank)
     assert rewards(run(tiny("cleas", data), tmp_path).path) == expected != []
 
 

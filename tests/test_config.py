@@ -1,13 +1,15 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import distcl
-from distcl.config import config_from_yaml, load_config, presets
+from distcl.config import load_config, presets, resolve_config
+from distcl.parsing import parse_config
 from distcl.reference import reference
-from tests.helpers import ROOT, cli
+from tests.helpers import ROOT, cli, tiny
 
 CLEAN = "seed: 3\nscenario:\n  class_order: [no, '007', é]\nmethod:\n  name: evocl\n  sgd_lr: 1e-4\n"
 
@@ -52,18 +54,45 @@ def test_a_bad_change_names_its_key(change, message):
     [
         ("seed: 1\nseed: 2", "line 2: 'seed' appears twice"),
         ("", "holds no config"),
+        pytest.param("a: " + "[" * 2000 + "]" * 2000, "nested too deeply", id="deep"),
+        pytest.param(
+            "a0: &a0 [x,x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "aliases",
+            id="aliases",
+        ),
+        ("a: &a [*a]", "recursive"),
+        ("? [a]\n: 1", "a key must be a name"),
         ("metod: {name: seed}", "did you mean 'method'"),
     ],
 )
 def test_a_bad_file_names_its_fault(text, message):
     with pytest.raises(distcl.InputError, match=message):
-        config_from_yaml(text.encode(), "c.yaml")
+        resolve_config(parse_config(text.encode(), "c.yaml"))
 
 
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_survives_being_stored(name):
     config = load_config(name)
-    assert config_from_yaml(config.to_yaml().encode(), name) == config
+    assert resolve_config(parse_config(config.to_yaml().encode(), name)) == config
+
+
+def test_a_change_to_an_aliased_section_leaves_its_twin():
+    tree = parse_config(b"method: {name: seed, train: &t {epochs: 7}, finetune: *t}", "c.yaml")
+    method = load_config(tree, ["method.train.epochs=1"]).method
+    assert (method.train.epochs, method.finetune.epochs) == (1, 7)
+
+
+def test_a_folder_with_a_data_set_s_name_is_never_mistaken_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits").mkdir()
+    for source, changes in (("fecam-digits", ["data.source=digits"]), (tiny("fecam", "digits"), [])):
+        with pytest.raises(distcl.InputError, match=r"write \./digits for the folder"):
+            load_config(source, changes)
+    for folder in ("./digits", "digits/", Path("digits")):
+        assert load_config("fecam-digits", {"data.source": folder}).data.source == str(tmp_path / "digits")
+    assert load_config("fecam-digits").data.source == "digits"
+    monkeypatch.setenv("DISTCL_DATA", str(tmp_path))
+    assert load_config("fecam-digits", ["data.source=digits"]).data.source == "digits"
 
 
 def test_a_change_keeps_the_rest_of_a_method_s_own_defaults():

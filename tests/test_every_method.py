@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import distcl
-from distcl import driver
+from distcl import driver, launch
 from distcl.config import presets
+from distcl.data.scenarios import Plan
 from distcl.methods import METHODS
 from distcl.runtime.actors import ActorBackend
 from distcl.runtime.pool import Pool
 from distcl.settings import ClusterConfig
 from distcl.store.checkpoints import Checkpoints
-from tests.helpers import digits, log_of, run, tiny, weights
+from tests.helpers import digits, log_of, run, scenario, tiny, weights
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -40,7 +41,7 @@ def on_actors(actors, monkeypatch):
             actors.receive()
         yield Pool(actors)
 
-    monkeypatch.setattr(driver, "open_pool", open_pool)
+    monkeypatch.setattr(launch, "open_pool", open_pool)
     return actors
 
 
@@ -53,7 +54,7 @@ def test_two_workers_give_the_same_weights_as_none(method, data, reference, on_a
 
 @every_method
 def test_one_worker_gives_the_same_weights(method, data, reference, on_actors, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "open_pool", lambda *_: nullcontext(Pool(on_actors)))
+    monkeypatch.setattr(launch, "open_pool", lambda *_: nullcontext(Pool(on_actors)))
     monkeypatch.setattr(on_actors, "workers", on_actors.workers[:1])
     assert weights(run(tiny(method, data), tmp_path)) == weights(reference(method))
 
@@ -98,21 +99,21 @@ def test_a_run_stopped_again_and_again_resumes_to_the_same_result(method, data, 
 
 @every_method
 def test_later_data_leaves_the_earlier_model_unchanged(method, data, tmp_path, monkeypatch):
-    learn, read, models = driver.Driver.learn, driver.Plan.read, []
+    learn, read, models = driver.Driver.learn, Plan.scenario, []
 
     def learn_and_note(self, task, work):
         learn(self, task, work)
-        models.append({name: distcl.store.checkpoints.encode(tree) for name, tree in self.learned.items()})
+        models.append({name: distcl.store.checkpoints.encode(tree) for name, tree in self.state.model.items()})
 
-    def read_and_spoil(self, reader):
-        scenario = read(self, reader)
-        for split in (scenario.tasks[-1].train, *scenario.test, *scenario.validation):
+    def read_and_spoil(self, *arguments):
+        found = read(self, *arguments)
+        for split in (found.tasks[-1].train, *found.test, *found.validation):
             split.images[:] = 255 - split.images
-        return scenario
+        return found
 
     monkeypatch.setattr(driver.Driver, "learn", learn_and_note)
     run(tiny(method, data), tmp_path / "a")
-    monkeypatch.setattr(driver.Plan, "read", read_and_spoil)
+    monkeypatch.setattr(Plan, "scenario", read_and_spoil)
     run(tiny(method, data), tmp_path / "b")
     assert models[:2] == models[3:5]
     assert models[2] != models[5]
@@ -152,15 +153,14 @@ def test_odd_classes_give_finite_results(method, tmp_path):
 
 
 @every_method
-def test_the_stored_model_answers_as_the_run_did(method, reference):
-    (images, labels), result = digits(), reference(method)
-    task = 2 if result.summary["task_ids"] else None
-    model, rows = distcl.load(result), labels >= 4
-    predictions = model.predict(images[rows], task)
-    assert [each.label for each in predictions[:3]] == [
-        model.predict(image, task)[0].label for image in images[rows][:3]
-    ]
-    assert {each.label for each in predictions} <= set("45" if task else "012345")
+def test_the_stored_model_answers_as_the_run_did(method, data, reference):
+    result = reference(method)
+    model, config = distcl.load(result), distcl.config.load_config(tiny(method, data))
+    confusion = np.zeros((6, 6), int)
+    for task, split in enumerate(scenario(data, 3, config.scenario.kind).test):
+        predictions = model.predict(split.images[:, 0], task if config.scenario.task_ids else None)
+        np.add.at(confusion, (split.labels, [model.classes.index(each.label) for each in predictions]), 1)
+    assert confusion.sum() > 20 and confusion.tolist() == result.summary["confusion_matrix"]
 
 
 @every_method

@@ -37,7 +37,7 @@ def test_it_listens_on_loopback_and_contacts_nothing_else(data, tmp_path):
     assert {call for call in calls if call[2] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")} == set()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_inside_a_task_leaves_no_process_and_the_run_resumes(sent, data, tmp_path):
     config, out = tiny("evocl", data, generations=300, round=100), tmp_path / "run"
     arguments = [
@@ -56,9 +56,11 @@ def test_a_signal_inside_a_task_leaves_no_process_and_the_run_resumes(sent, data
     family = driver.children(recursive=True)
     if sent == signal.SIGKILL:  # Ray's two agents then take about a minute to notice
         family = [each for each in family if "Agent" not in str(each.cmdline())]
-    os.killpg(driver.pid, sent) if sent == signal.SIGINT else driver.kill()  # a terminal signals the whole group
+    # A terminal and Slurm signal the whole group.
+    driver.kill() if sent == signal.SIGKILL else os.killpg(driver.pid, sent)
     assert b"Traceback" not in driver.communicate()[1]
-    assert driver.returncode == (130 if sent == signal.SIGINT else -9)
+    assert driver.returncode == (-9 if sent == signal.SIGKILL else 130)
+    assert ("saved a checkpoint" in log_of(out)) == (sent != signal.SIGKILL)
 
     def running(process):
         try:

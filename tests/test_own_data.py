@@ -14,8 +14,6 @@ from safetensors.torch import save_file
 
 import distcl
 from distcl.arrays import arrays_in
-from distcl.config import load_config
-from distcl.data.images import decode
 from distcl.data.split import Inputs
 from distcl.methods.evocl.individual import Individual
 from distcl.models import pretrained
@@ -23,16 +21,6 @@ from distcl.models.backbones import Architecture
 from tests.helpers import CPU, HEADLINE, cli, digits, run, state_of, tiny, weights, write_folders
 
 IMAGES, LABELS = digits()
-VIT = "test_vit.r160_in1k"
-
-
-@pytest.fixture(scope="module")
-def trunk(tmp_path_factory):
-    """A tiny ViT with random weights, as overrides."""
-    path = tmp_path_factory.mktemp("trunk") / "vit.safetensors"
-    torch.manual_seed(0)
-    save_file(timm.create_model(VIT).state_dict(), path)
-    return [f"method.pretrained={VIT}", f"method.pretrained_file={path}", "data.image_size=32", "cluster.workers=0"]
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +79,6 @@ def test_each_image_is_embedded_once_even_if_the_run_is_stopped(data, trunk, tmp
         run(tiny("seed", data, backbone="mlp", finetune={"epochs": 1}), tmp_path, *trunk)
     assert distcl.resume(tmp_path, progress=False).summary["final_accuracy"] > 0.4
     assert sum(counts) == len(IMAGES)
-
-
-def test_the_preprocessing_is_timm_s_own(trunk):
-    tree = pretrained.fetch(load_config("photos", trunk).method, "auto")
-    picture, network = Image.fromarray(IMAGES[0]).convert("RGB").resize((300, 200)), pretrained.Trunk(tree)
-    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(network.network))(picture)
-    ours = network.standardise(torch.tensor(decode(picture, pretrained.frame_of(tree), "")) / 255)
-    assert (ours - expected).abs().mean() < 0.03
 
 
 def test_the_inserted_mlp_starts_as_the_vit_itself_and_alone_evolves(data, tmp_path):

@@ -6,7 +6,7 @@ import timm
 from safetensors.torch import save_file
 
 from distcl.config import load_config, presets
-from distcl.reporting.compare import flatten
+from distcl.parsing import flatten
 from tests.helpers import run
 
 SHORT = {"train.epochs": 1, "finetune.epochs": 1, "epochs": 1, "generator.iterations": 1, "generator.critic_steps": 1}

@@ -1,4 +1,5 @@
 import csv
+import html
 import re
 
 import numpy as np
@@ -67,12 +68,18 @@ def test_the_headline_is_no_upper_bound(reference):
     assert comparison.rows[0].label == "joint" and comparison.headline()[0].startswith("finetune: ")
 
 
+@pytest.mark.plots
 def test_updates_are_compared_on_their_newest_task(reference, tmp_path):
     images, labels = digits(8)
     np.savez(tmp_path / "a.npz", x=images[labels > 5], y=labels[labels > 5])
     updated = distcl.update(reference("finetune"), tmp_path / "a.npz", out=tmp_path / "run", progress=False)
     figure, meaning = distcl.report(updated).headline()
-    assert figure == f"finetune: {100 * updated.summary['accuracy_matrix'][-1][-1]:.1f}%" and "newest task" in meaning
+    covered = f"on the newest task's {np.sum(updated.summary['confusion_matrix'])} test images"
+    assert figure == f"finetune: {100 * updated.summary['accuracy_matrix'][-1][-1]:.1f}%" and covered in meaning
+    assert (
+        re.search("<h1>(.*)</h1>", html.unescape((tmp_path / "run/report.html").read_text()))[1]
+        == f"{figure} {covered}"
+    )
 
 
 @pytest.mark.parametrize(("shade", "seeds"), [(0, [2]), (1, [1, 1])])

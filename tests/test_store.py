@@ -12,6 +12,7 @@ from distcl.reporting.metrics import accuracy_figures
 from distcl.store import lease
 from distcl.store.checkpoints import Checkpoints
 from distcl.store.folder import RunFolder
+from distcl.store.migrations import FORMAT
 from tests.helpers import ROOT, digits, needs_namespaces, run, tiny, weights
 
 
@@ -39,7 +40,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     folder = saved_three_times(tmp_path)
-    folder.write_json("checkpoints/000004.json", {"format": 2})
+    folder.write_json("checkpoints/000004.json", {"format": FORMAT + 1})
     with pytest.raises(distcl.InputError, match="upgrade distcl"):
         Checkpoints(folder).load()
 

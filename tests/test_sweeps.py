@@ -32,6 +32,11 @@ def test_a_label_has_what_differs_within_a_table():
     assert len({each.name for each in members}) == 8
 
 
+def test_a_row_of_another_method_has_that_method_s_name():
+    assert [each.label for each in expand(["joint-digits"], ["method.name=lwf"])] == ["lwf"]
+    assert [each.label for each in expand(["joint-digits"], ["method.name=lwf,ewc"])] == ["lwf", "ewc"]
+
+
 @pytest.mark.parametrize(
     ("configs", "grid", "message"),
     [

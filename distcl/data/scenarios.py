@@ -1,45 +1,27 @@
 """Cuts a data set into tasks."""
 
 import hashlib
+import logging
 import math
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from distcl import memory
+from distcl.data import holdouts
+from distcl.data.classes import listed_classes, order_classes, refuse_near_names, some_of
 from distcl.data.distortions import DISTORTED, distort
-from distcl.data.formats import Source
-from distcl.data.images import Pictures
+from distcl.data.frames import Frame
+from distcl.data.images import Images, Selection
+from distcl.data.listing import describe
 from distcl.data.sources import open_source
-from distcl.data.split import Shape, Split, Task
-from distcl.errors import InputError, suggest
+from distcl.data.split import Split, Task
+from distcl.errors import InputError
 from distcl.randomness import numpy_rng
-from distcl.settings import DATA_SETS, DataConfig, ScenarioConfig
+from distcl.settings import DataConfig, ScenarioConfig
 
-TEST_SHARE = 0.2
-"""Held out from a source that has no test split."""
-MAX_DECODED_BYTES = 2**36
-
-# fmt: off
-ICARL_ORDER = [
-    68, 56, 78, 8, 23, 84, 90, 65, 74, 76, 40, 89, 3, 92, 55, 9, 26, 80, 43, 38, 58, 70, 77, 1, 85,
-    19, 17, 50, 28, 53, 13, 81, 45, 82, 6, 59, 83, 16, 15, 44, 91, 41, 72, 60, 79, 52, 20, 10, 31, 54,
-    37, 95, 14, 71, 96, 98, 97, 2, 64, 66, 42, 22, 35, 86, 24, 34, 87, 21, 99, 0, 88, 27, 18, 94, 11,
-    12, 47, 25, 30, 46, 62, 69, 36, 61, 7, 63, 75, 5, 32, 4, 51, 48, 73, 93, 39, 67, 29, 49, 57, 33,
-]
-# fmt: on
-
-
-class Selection(NamedTuple):
-    """Some images of one class."""
-
-    pictures: Pictures
-    rows: np.ndarray
-
-
-Reader = Callable[[list[Selection]], tuple[list[np.ndarray], bytes]]
-"""Gives each selection's images, and a hash of them all that is the same on any machine."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,9 +30,10 @@ class Past:
 
     classes: list[str]
     tasks: int
-    shape: Shape
     data: str
     """The hash of what it learned from, or that data set's name."""
+    limits: list[float]
+    """For each class, the draw below which an image may be held out; see `holdouts.by_content`."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +45,8 @@ class Scenario:
     tasks: list[Task]
     validation: list[Split]
     test: list[Split]
+    limits: list[float]
+    """As `Past` has them."""
     fingerprint: str
     """Changes with the data, so that a run cannot resume on other data."""
     data_hash: str | None
@@ -69,53 +54,76 @@ class Scenario:
 
 
 class Plan:
-    """Which images go where. Nothing is decoded until `read`."""
+    """Which classes go to which task. It decodes nothing: `scenario` takes its `selections`, decoded."""
 
     def __init__(self, data: DataConfig, config: ScenarioConfig, seed: int, past: Past | None = None) -> None:
         self.data, self.config, self.seed, self.past = data, config, seed, past
-        source = open_source(data)
-        known = past.classes if past else []
-        present = _order(source.classes, config, seed)
-        self.classes = known + [name for name in present if name not in known]
-        self.revisited = [name for name in present if name in known]
+        known, self.listed = past.classes if past else [], set(listed_classes(config))
+        self.source = open_source(data, self.listed.union(known))
+        present = order_classes(self.source.classes, config, seed)
+        labels = {name: label for label, name in enumerate(dict.fromkeys([*known, *present]))}
+        self.classes, self.new = list(labels), list(labels)[len(known) :]
+        self.revisited = [name for name in present if labels[name] < len(known)]
         self.same_classes = config.kind in (*DISTORTED, "instance")
         self.count = 1 if past else config.tasks
-        if self.same_classes and past and self.classes != known:
-            raise InputError(
-                f"class '{self.classes[len(known)]}' is new, but a '{config.kind}' scenario has fixed classes"
-            )
-        if not self.same_classes and self.count > len(present):
-            raise InputError(f"scenario.tasks: {self.count} tasks need as many classes, but there are {len(present)}")
-        labels = {name: label for label, name in enumerate(self.classes)}
-        self.parts = {
-            labels[name]: _split_class(source, name, data.validation, seed)
-            for name in sorted(present, key=labels.__getitem__)
-        }
-        cuts = np.array_split(list(self.parts), 1 if self.same_classes else self.count)
+        self.labels = sorted(labels[name] for name in present)
+        """Those of the classes at hand."""
+        cuts = np.array_split(self.labels, 1 if self.same_classes else self.count)
         self.groups: list[list[int]] = [cut.tolist() for cut in cuts]
-        for index, group in enumerate(self.groups):
-            if not any(len(self.parts[label][2].rows) for label in group):
-                raise InputError(f"task {index} (from class '{self.classes[group[0]]}') has no test images")
 
-    def decode(self, selections: list[Selection]) -> tuple[list[np.ndarray], bytes]:
-        """The `Reader` for a method that learns from pixels."""
-        shape = self.past.shape if self.past else self._shape()
-        copies = self.count if self.config.kind in DISTORTED else 1
-        if (size := math.prod(shape) * sum(len(each.rows) for each in selections) * copies) > MAX_DECODED_BYTES:
+    def check(self) -> None:
+        """Refuses what is most likely a mistake."""
+        if self.same_classes and self.past and self.new:
+            raise InputError(f"class '{self.new[0]}' is new, but a '{self.config.kind}' scenario has fixed classes")
+        if self.config.kind == "task" and self.revisited:
             raise InputError(
-                f"the images would take {size / 2**30:.0f} GiB, and the limit is 64: lower data.image_size"
+                f"the model already knows '{self.revisited[0]}', and in a 'task' scenario a class belongs to one task: "
+                "give new classes only"
             )
-        arrays, digest = [pictures.decode(rows, shape) for pictures, rows in selections], hashlib.sha256()
-        for array in arrays:
-            digest.update(array.tobytes())
-        return arrays, digest.digest()
+        if len(self.classes) == 1 and not self.listed:
+            raise InputError(
+                f"{self.data.source} has one class in all, '{self.classes[0]}', so there is nothing to tell apart. "
+                "Give a folder of class folders or, to begin with one class, list it in scenario.class_order"
+            )
+        refuse_near_names(self.past.classes if self.past else [], self.new, self.listed)
+        if not self.same_classes and self.count > len(self.labels):
+            raise InputError(
+                f"scenario.tasks: {self.count} tasks need as many classes, but there are {len(self.labels)}"
+            )
 
-    def read(self, reader: Reader) -> Scenario:
-        arrays, digest = reader([selection for parts in self.parts.values() for selection in parts])
-        by_class = {label: arrays[3 * position : 3 * position + 3] for position, label in enumerate(self.parts)}
+    @property
+    def selections(self) -> list[Selection]:
+        """For each class at hand, its images in each split that the source has."""
+        splits = self.source.splits.values()
+        return [Selection(each, each.rows_of(self.classes[label])) for label in self.labels for each in splits]
+
+    @property
+    def training_selections(self) -> list[list[Selection]]:
+        """For each task, its classes' images in the source's training split."""
+        train = self.source.splits["train"]
+        return [[Selection(train, train.rows_of(self.classes[label])) for label in group] for group in self.groups]
+
+    def check_memory(self, frame: Frame) -> None:
+        """For a method that learns from pixels."""
+        count = sum(len(each.rows) for each in self.selections)
+        copies = 2 + (self.count if self.config.kind in DISTORTED else 0)  # by class, by task, and each distortion
+        _, height, width = frame.shape
+        what = f"{count:,} images of {width} × {height} pixels"
+        memory.require(copies * count * math.prod(frame.shape), what, "lower data.image_size")
+
+    def scenario(self, decoded: list[Images], by_content: bool) -> Scenario:
+        """It empties `decoded`, so that no image is held three times."""
+        limits = (self.past.limits if self.past else []) + [1.0] * len(self.new)
+        sides: dict[int, list[Images]] = {}
+        for label in reversed(self.labels):
+            given = {split: decoded.pop() for split in reversed(self.source.splits)}
+            sides[label], limits[label] = self._hold_out(label, given, by_content, limits[label])
+        sides = dict(sorted(sides.items()))
+        self._log(sides)
+
         train, validation, test = (
-            [Split.join([Split.of(by_class[label][part], label) for label in group]) for group in self.groups]
-            for part in range(3)
+            [Split.join([Split.of(sides[label][side].values, label) for label in group]) for group in self.groups]
+            for side in range(3)
         )
         first, old = (self.past.tasks, len(self.past.classes)) if self.past else (0, 0)
         indices, kind = range(first, first + self.count), self.config.kind
@@ -131,18 +139,53 @@ class Plan:
         else:
             classes = [range(max(old, group[0]), max(old, group[-1] + 1)) for group in self.groups]
         tasks = [Task(*each) for each in zip(indices, classes, train)]
-        fingerprint = hashlib.sha256(digest + repr([self.classes, classes, kind]).encode()).hexdigest()
-        return Scenario(self.classes, tasks, validation, test, fingerprint, self._data_hash())
+        fingerprint = self._fingerprint(sides, classes)
+        return Scenario(self.classes, tasks, validation, test, limits, fingerprint, self._data_hash(sides, by_content))
 
-    def _data_hash(self) -> str | None:
+    def _hold_out(
+        self, label: int, given: dict[str, Images], by_content: bool, limit: float
+    ) -> tuple[list[Images], float]:
+        """A class's images for training, validation and test, and its next limit."""
+        pool = given["train"]
+        shares = holdouts.Shares(
+            0 if "test" in given else self.data.test, 0 if "validation" in given else self.data.validation
+        )
+        if by_content:
+            rows, limit = holdouts.by_content(pool.digests, shares, self.seed, limit)
+            given = {split: images.take(np.argsort(images.digests, kind="stable")) for split, images in given.items()}
+        else:
+            rows = holdouts.by_position(len(pool.values), shares, self.seed, self.classes[label])
+            limit = limit if self.data.named else 0.0
+        held_out = [given.get(split) or pool.take(getattr(rows, split)) for split in ("validation", "test")]
+        return [pool.take(rows.train), *held_out], limit
+
+    def _log(self, sides: dict[int, list[Images]]) -> None:
+        train, validation, test = (np.concatenate([each[side].digests for each in sides.values()]) for side in range(3))
+        unlisted = sum(map(len, self.source.splits.values())) - len(train) - len(validation) - len(test)
+        left_out = self.source.left_out + Counter({"images of classes that scenario.class_order omits": unlisted})
+        log.info("layout: %s", self.source.layout)
+        log.info("images: %d to learn, %d for validation, %d for the test", len(train), len(validation), len(test))
+        for kind, names in (("new", self.new), ("known", self.revisited)):
+            log.info("%s classes: %d%s", kind, len(names), f" ({some_of(names)})" if names else "")
+        log.info("left out: %s", describe(left_out))
+        if repeated := int(np.isin(test, train).sum()):
+            log.info("the data's own test split repeats %d of its training images", repeated)
+
+    def _fingerprint(self, sides: dict[int, list[Images]], classes: list[range]) -> str:
+        digest = hashlib.sha256()
+        for images in (images for each in sides.values() for images in each):
+            # Features differ in their last bits between machines, so the digests stand for them.
+            digest.update((images.values if images.values.dtype == np.uint8 else images.digests).tobytes())
+        return hashlib.sha256(digest.digest() + repr([self.classes, classes, self.config.kind]).encode()).hexdigest()
+
+    def _data_hash(self, sides: dict[int, list[Images]], by_content: bool) -> str | None:
         earlier = self.past.data if self.past else ""
-        if self.data.source in DATA_SETS:
+        if self.data.named:
             return hashlib.sha256((earlier + self.data.source).encode()).hexdigest() if earlier else None
-        whole = hashlib.sha256(earlier.encode())
-        for label in sorted(self.parts, key=self.classes.__getitem__):
-            images = (pictures.encoded(row) for pictures, rows in self.parts[label] for row in rows)
-            hashes = sorted(hashlib.sha256(bytes(image)).digest() for image in images)  # type: ignore[arg-type]
-            whole.update(self.classes[label].encode(errors="surrogateescape") + b"".join(hashes))
+        whole = hashlib.sha256(repr([earlier, by_content, list(self.source.splits)]).encode())
+        for label in sorted(sides, key=self.classes.__getitem__):
+            digests = np.concatenate([images.digests for images in sides[label]])
+            whole.update(self.classes[label].encode() + np.sort(digests).tobytes())
         return whole.hexdigest()
 
     def _phases(self, images: Split) -> list[Split]:
@@ -154,51 +197,3 @@ class Plan:
         order = numpy_rng(self.seed, "phases").permutation(len(images))
         base = math.ceil(len(order) / 2)
         return [images[rows] for rows in (order[:base], *np.array_split(order[base:], self.count - 1))]
-
-    def _shape(self) -> Shape:
-        """Decided by the first task's images, since later tasks must not change what it learns."""
-        pictures = self.parts[0][0].pictures
-        rows = np.concatenate([self.parts[label][0].rows for label in self.groups[0]])
-        shapes = {pictures.shape_of(row) for row in rows[:: max(1, len(rows) // 1000)]}
-        channels = max(shape[0] for shape in shapes)
-        if isinstance(size := self.data.image_size, int):
-            return channels, size, size
-        if len({shape[1:] for shape in shapes}) > 1:
-            return channels, 64, 64
-        _, height, width = shapes.pop()
-        return (channels, height, width) if max(height, width) <= 224 else (channels, 64, 64)
-
-
-def _order(classes: list[str], config: ScenarioConfig, seed: int) -> list[str]:
-    order = config.class_order
-    if order == "natural":
-        return classes
-    if order == "shuffled":
-        return [classes[i] for i in numpy_rng(seed, "class order").permutation(len(classes))]
-    if order == "icarl":
-        if len(classes) != len(ICARL_ORDER):
-            raise InputError(f"scenario.class_order: 'icarl' orders 100 classes, but there are {len(classes)}")
-        return [classes[i] for i in ICARL_ORDER]
-    for position, name in enumerate(order):
-        if name not in classes:
-            raise InputError(f"scenario.class_order: no class is named '{name}'; {suggest(name, classes)}")
-        if name in order[:position]:
-            raise InputError(f"scenario.class_order: '{name}' is listed twice")
-    if not order:
-        raise InputError("scenario.class_order: the list is empty")
-    return order
-
-
-def _split_class(source: Source, name: str, validation: float, seed: int) -> list[Selection]:
-    """For training, validation and test. The draw depends on the class's name and the seed alone."""
-    train = source.train.rows_of(name)
-    held_out = []
-    for purpose, given in (("test", source.test), ("validation", source.validation)):
-        if given is not None:
-            held_out.append(Selection(given, given.rows_of(name)))
-            continue
-        count = math.ceil(TEST_SHARE * len(train)) if purpose == "test" else round(validation * len(train))
-        shuffled, count = numpy_rng(seed, purpose, name).permutation(train), min(count, len(train) - 1)
-        train = np.sort(shuffled[count:])
-        held_out.append(Selection(source.train, np.sort(shuffled[:count])))
-    return [Selection(source.train, train), *reversed(held_out)]

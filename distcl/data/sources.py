@@ -1,11 +1,12 @@
 """Finds a data set by name or path."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
-from distcl.data.formats import Source, read_path
+from distcl.data.formats import Request, Source, read_path
 from distcl.data.images import Pictures
 from distcl.errors import InputError, suggest
 from distcl.settings import DATA_SETS, DataConfig
@@ -32,21 +33,22 @@ TORCHVISION = {
 }
 
 
-def open_source(config: DataConfig) -> Source:
+def open_source(config: DataConfig, expected: Collection[str] = ()) -> Source:
+    """`expected`: names that are known to be classes."""
     source = config.source
     if source == "digits":
         return _digits()
-    if source in DATA_SETS:
+    if config.named:
         root = os.environ.get("DISTCL_DATA")
         if root and (Path(root) / source).exists():
             if source == "cifar100" and not config.label_column:  # it has coarse labels too
                 config = config.model_copy(update={"label_column": "fine_label"})
-            return read_path(Path(root) / source, config, NAMES.get(source, ()))
+            return read_path(Path(root) / source, Request(config, numbered=NAMES.get(source, ())))
         return _download(source)
     path = Path(source)
     if not path.exists():
         raise InputError(f"data.source: {path} does not exist; for a named data set, {suggest(path.name, DATA_SETS)}")
-    return read_path(path, config)
+    return read_path(path, Request(config, expected))
 
 
 def _digits() -> Source:
@@ -55,8 +57,11 @@ def _digits() -> Source:
     digits = load_digits()
     images, names = (digits.images * 255 / 16).round().astype(np.uint8), digits.target.astype(str)
     test = np.arange(len(images)) // 10 % 5 == 0  # the set has no split, and its labels come in runs of ten
-    train, held_out = (Pictures(images[rows], names[rows], "digit {}".format) for rows in (~test, test))
-    return Source(list("0123456789"), train, held_out)
+    splits = {
+        "train": _pictures("digits", images[~test], names[~test]),
+        "test": _pictures("digits", images[test], names[test]),
+    }
+    return Source(list("0123456789"), splits, "scikit-learn's digits")
 
 
 def _download(name: str) -> Source:
@@ -72,8 +77,13 @@ def _download(name: str) -> Source:
             f"To work offline, put its Parquet or IDX files in $DISTCL_DATA/{name}."
         ) from None
     names = NAMES.get(name, sets[0].classes)
-    train, test = (
-        Pictures(np.asarray(each.data), np.array(names)[np.asarray(each.targets)], f"{name} image {{}}".format)
-        for each in sets
-    )
-    return Source(names, train, test)
+    splits = {
+        split: _pictures(name, np.asarray(each.data), np.array(names)[np.asarray(each.targets)])
+        for split, each in zip(("train", "test"), sets)
+    }
+    return Source(names, splits, f"torchvision's {name}")
+
+
+def _pictures(source: str, images: np.ndarray, names: np.ndarray) -> Pictures:
+    origins = [f"{source}, image {row}" for row in range(len(images))]
+    return Pictures(images.reshape(*images.shape[:3], -1), names.tolist(), origins)

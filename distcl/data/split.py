@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -59,10 +58,6 @@ class Inputs:
     shape: Shape
     mean: tuple[float, ...]
     std: tuple[float, ...]
-
-    @staticmethod
-    def of(stored: dict[str, Any]) -> "Inputs":
-        return Inputs(*(tuple(stored[name]) for name in ("shape", "mean", "std")))
 
     @staticmethod
     def measure(images: np.ndarray) -> "Inputs":

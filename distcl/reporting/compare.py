@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distcl.parsing import flatten
 from distcl.reporting import wording
 from distcl.reporting.outputs import as_text, parquet_bytes
 from distcl.store.folder import RunFolder
@@ -33,7 +34,7 @@ class Entry:
 
     @staticmethod
     def read(folder: RunFolder, label: str = "") -> "Entry":
-        config = folder.config()
+        config = folder.described_config()
         return Entry(dict(flatten(config.model_dump())), folder.summary(), label, config.method.sees_old_data)
 
     def settings(self, *sections: str) -> dict[str, str]:
@@ -109,7 +110,10 @@ class Comparison:
         """The first table's best row, and what it measures. An upper bound heads the page only if it is alone."""
         protocol, rows = next(iter(self.tables.items()))
         best = min(rows, key=lambda row: row.entries[0].sees_old_data)
-        what = "after the last task" if best.main_figure == "final_accuracy" else "on the newest task"
+        summary = best.entries[0].summary
+        what = (
+            f"on the newest task's {wording.images(summary)}" if summary["inherited_tasks"] else "after the last task"
+        )
         among = "" if best is rows[0] else ", upper bounds aside"
         figure = wording.percent(best.statistics(best.main_figure)[0])
         return f"{best.label}: {figure}", f"The best test accuracy {what}{among}, on {protocol}."
@@ -168,11 +172,6 @@ class Comparison:
             lines += [rf"\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}", r"\toprule", head, r"\midrule", *body]
             lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
         return "\n".join(lines)
-
-
-def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def _grouped(entries: list[Entry], key: Callable[[Entry], Any]) -> list[list[Entry]]:

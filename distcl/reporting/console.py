@@ -5,9 +5,10 @@ occasional line anywhere else.
 """
 
 import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,18 @@ class _Occasionally(logging.Filter):
             return False
         self.last = time.monotonic()
         return True
+
+
+class _LogFile(logging.FileHandler):
+    """On a full disk it says nothing: the run's next real write reports that."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 class _Bars(logging.Handler):
@@ -85,7 +98,7 @@ def _plain(handler: logging.Handler, date_format: str) -> logging.Handler:
 
 @contextmanager
 def logging_to(file: Path) -> Iterator[None]:
-    with _handling(_plain(logging.FileHandler(file, encoding="utf-8"), "%Y-%m-%d %H:%M:%S")):
+    with _handling(_plain(_LogFile(file, encoding="utf-8", errors="backslashreplace"), "%Y-%m-%d %H:%M:%S")):
         yield
 
 
@@ -118,9 +131,8 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_summary(summary: dict[str, Any], folder: str) -> None:
     print_table([summary["method"], "Test", "Validation"], wording.figures(summary))
-    print("", wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")
-    if summary["final_accuracy"] is None:
-        print("The earlier tasks' test images are not kept: `distcl evaluate` measures all classes.")
+    _, meaning = wording.headline(summary)
+    print("", meaning, wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")
 
 
 def print_comparison(comparison: Comparison) -> None:

@@ -1,10 +1,12 @@
 """Writes a run's results into its folder."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from distcl.config import Config
 from distcl.reporting.outputs import parquet_bytes
 from distcl.reporting.page import grid_png, run_page
 from distcl.store.folder import RunFolder
@@ -14,17 +16,22 @@ METRICS = pa.schema(
 )
 TIMELINE = pa.schema({"worker": pa.int32(), "work": pa.string(), "start": pa.float64(), "stop": pa.float64()})
 
-Rows = list[list[Any]]
+Rows = Sequence[Sequence[Any]]
 
 
 def write_results(
-    folder: RunFolder, summary: dict[str, Any], metrics: Rows, timeline: Rows, pictures: dict[str, np.ndarray]
+    folder: RunFolder,
+    config: Config,
+    summary: dict[str, Any],
+    metrics: Rows,
+    timeline: Rows,
+    pictures: dict[str, np.ndarray],
 ) -> None:
     for name, schema, rows in (("metrics", METRICS, metrics), ("timeline", TIMELINE, timeline)):
         folder.write(f"{name}.parquet", parquet_bytes([dict(zip(schema.names, row)) for row in rows], schema))
     for name, grid in pictures.items():
         folder.write(f"{name}.png", grid_png(grid))
-    folder.write("report.html", run_page(folder.config(), summary, metrics, timeline, pictures).encode())
+    folder.write("report.html", run_page(config, summary, metrics, timeline, pictures).encode())
     folder.write_json("summary.json", summary)  # last: it marks the run as finished
 
 

@@ -12,17 +12,17 @@ History = Sequence[Sequence[Tally | None]]
 
 
 def tally(labels: np.ndarray, predicted: np.ndarray) -> Tally:
-    total = np.bincount(labels)
-    right = np.bincount(labels[labels == predicted], minlength=len(total))
-    return np.stack([right, total], axis=1)[total > 0].tolist()
+    _, positions, total = np.unique(labels, return_inverse=True, return_counts=True)
+    right = np.bincount(positions[labels == predicted], minlength=len(total))
+    return np.stack([right, total], axis=1).tolist()
 
 
 def accuracy(*tallies: Tally | None) -> float | None:
     """Over all images of the tallies."""
-    counts = [pair for each in tallies for pair in each or ()]
-    if None in tallies or not counts:
+    if None in tallies:
         return None
-    return sum(right for right, _ in counts) / sum(total for _, total in counts)
+    counts = [pair for each in tallies for pair in each or ()]
+    return sum(right for right, _ in counts) / sum(total for _, total in counts) if counts else None
 
 
 def difference(a: float | None, b: float | None) -> float | None:
@@ -30,19 +30,22 @@ def difference(a: float | None, b: float | None) -> float | None:
 
 
 def accuracy_figures(history: History) -> dict[str, Any]:
-    matrix = [[accuracy(each) for each in row] for row in history]
+    matrix = [[accuracy(each) if each else None for each in row] for row in history]
     curve = [accuracy(*row) for row in history]
-    drops = [
-        difference(max((row[j] or 0) for row in matrix[j:-1]), last)
-        for j, last in enumerate(matrix[-1][: len(matrix) - 1])
-    ]
     return {
         "accuracy_matrix": matrix,
         "incremental_accuracy": curve,
         "final_accuracy": curve[-1],
         "average_incremental_accuracy": _mean(curve),
-        "forgetting": _mean(drops) if drops else 0.0,
+        "forgetting": None if curve[-1] is None else _forgetting(matrix),
     }
+
+
+def _forgetting(matrix: list[list[float | None]]) -> float | None:
+    """Over the earlier tasks that have images to measure it on."""
+    earlier = matrix[-1][: len(matrix) - 1]
+    drops = [max(row[j] or 0 for row in matrix[j:-1]) - last for j, last in enumerate(earlier) if last is not None]
+    return _mean(drops) if earlier else 0.0
 
 
 def class_figures(history: History) -> dict[str, float | None]:

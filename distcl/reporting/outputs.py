@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distcl.errors import DistclError, InputError
+from distcl.store.disk import write_whole
 
 PREDICTIONS = pa.schema({"input": pa.string(), "label": pa.string(), "confidence": pa.float64()})
 
@@ -24,7 +25,7 @@ def check_output(output: Path, suffixes: Sequence[str]) -> None:
 
 def write_output(output: Path, content: bytes) -> None:
     try:
-        output.write_bytes(content)
+        write_whole(output.resolve(), content)
     except OSError as error:
         raise DistclError(f"cannot write {output}: {error.strerror}") from None
 
@@ -37,7 +38,8 @@ def parquet_bytes(records: list[dict[str, Any]], schema: pa.Schema | None = None
 
 def render_predictions(rows: Sequence[tuple[str, str, float]], suffix: str) -> bytes:
     if suffix.lower() == ".parquet":
-        return parquet_bytes([dict(zip(PREDICTIONS.names, row)) for row in rows], PREDICTIONS)
+        named = ((name.encode(errors="backslashreplace").decode(), *rest) for name, *rest in rows)  # Parquet is UTF-8
+        return parquet_bytes([dict(zip(PREDICTIONS.names, row)) for row in named], PREDICTIONS)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(PREDICTIONS.names)

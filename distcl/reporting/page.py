@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from distcl.reporting.compare import HEADINGS, Comparison
 
 TABLE_CLASSES = 20
 """With more, the confusion matrix is a picture, and its largest cells a list."""
+PICTURE_SIDE = 500
+TABLE_TASKS = 20
+"""With more, the page gives each task's accuracy when it was new and at the end, in place of the whole matrix."""
 
 
 def grid_png(images: np.ndarray) -> bytes:
@@ -28,21 +32,21 @@ def grid_png(images: np.ndarray) -> bytes:
 def run_page(
     config: Config,
     summary: dict[str, Any],
-    metrics: list[list[Any]],
-    timeline: list[list[Any]],
+    metrics: Sequence[Sequence[Any]],
+    timeline: Sequence[Sequence[Any]],
     pictures: dict[str, np.ndarray],
 ) -> str:
     """`pictures`: for each name, some images of every class."""
     curves = {"test": [summary["incremental_accuracy"]], "validation": [summary["validation"]["incremental_accuracy"]]}
-    charts = {
-        "Accuracy after each task": plots.accuracy_curves({k: v for k, v in curves.items() if v[0][0] is not None})
-    }
+    curves = {name: seeds for name, seeds in curves.items() if any(value is not None for value in seeds[0])}
+    charts = {"Accuracy after each task": plots.accuracy_curves(curves)} if curves else {}
     charts |= {chart.title: svg for chart in config.method.charts if (svg := plots.metric_chart(chart, metrics))}
     if timeline:
         charts["What each worker did"] = plots.timeline(timeline)
     strips = {name: [grid_png(row[None]) for row in grid] for name, grid in pictures.items()}
     large = _large_confusion(summary) if len(summary["classes"]) > TABLE_CLASSES else None
-    return _render("run", summary=summary, config=config, charts=charts, pictures=strips, large=large)
+    long = len(summary["accuracy_matrix"]) > TABLE_TASKS
+    return _render("run", summary=summary, config=config, charts=charts, pictures=strips, large=large, long=long)
 
 
 def comparison_page(comparison: Comparison) -> str:
@@ -56,12 +60,16 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def _large_confusion(summary: dict[str, Any]) -> dict[str, Any]:
-    counts, classes = np.array(summary["confusion_matrix"]), summary["classes"]
-    shade = np.sqrt(counts / counts.sum(1, keepdims=True).clip(min=1))
+    """With many classes, a pixel of the picture stands for several."""
+    classes, (true, predicted, count) = summary["classes"], np.array(summary["confusion"], int).reshape(-1, 3).T
+    side = min(len(classes), PICTURE_SIDE)
+    cells = np.zeros((side, side))
+    np.add.at(cells, (true * side // len(classes), predicted * side // len(classes)), count)
+    shade = np.sqrt(cells / cells.sum(1, keepdims=True).clip(min=1))
     colours = (245 - shade * np.array([225, 165, 75])[:, None, None]).astype(np.uint8)
-    errors = counts * (1 - np.eye(len(counts), dtype=int))
-    worst = zip(*np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:10], errors.shape))
-    mistakes = [(classes[a], classes[b], errors[a, b], counts[a].sum()) for a, b in worst if errors[a, b]]
+    totals = np.bincount(true, count, len(classes)).astype(int)
+    worst = [cell for cell in np.argsort(-count, kind="stable") if true[cell] != predicted[cell]][:10]
+    mistakes = [(classes[true[i]], classes[predicted[i]], count[i], totals[true[i]]) for i in worst]
     return {"picture": grid_png(colours[None, None]), "mistakes": mistakes}
 
 

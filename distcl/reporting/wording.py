@@ -17,13 +17,21 @@ def protocol(summary: dict[str, Any]) -> str:
     return f"{len(summary['classes'])} classes in {tasks} task{'s' * (tasks > 1)}, task ids {ids} at test time"
 
 
+def images(summary: dict[str, Any]) -> str:
+    return f"{summary['test_images']:,} test image{'s' * (summary['test_images'] != 1)}"
+
+
 def headline(summary: dict[str, Any]) -> tuple[str, str]:
-    """A run's one figure, and what it measures."""
-    if summary["final_accuracy"] is not None:
-        return percent(summary["final_accuracy"]), "Accuracy on all test images, after the last task."
-    return percent(summary["accuracy_matrix"][-1][-1]), (
-        "Accuracy on the newest task's test images, among all classes. A run keeps no test images, so figures "
-        "that need the earlier tasks' are missing; `distcl evaluate` measures them."
+    """A run's one figure, with what it covers, and what that means."""
+    if not summary["test_images"]:
+        return "no test images", (
+            "No image was held out for the test, so there is no accuracy to give; `distcl evaluate` measures it."
+        )
+    if not summary["inherited_tasks"]:
+        return percent(summary["final_accuracy"]), f"Accuracy on all {images(summary)}, after the last task."
+    return f"{percent(summary['accuracy_matrix'][-1][-1])} on the newest task's {images(summary)}", (
+        f"This figure covers only the {images(summary)} of the update's own data. A run keeps no test images, so "
+        "the earlier data was not tested again; `distcl evaluate` measures all classes."
     )
 
 
@@ -33,8 +41,8 @@ def figures(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     keys = ["final_accuracy", "average_incremental_accuracy", "forgetting"]
     keys += [key for key in ("promotion", "base_forgetting") if key in summary]
     rows = {key.replace("_", " ").capitalize(): [each.get(key) for each in both] for key in keys}
-    if summary["inherited_tasks"]:
-        rows = {"Accuracy on the newest task": [each["accuracy_matrix"][-1][-1] for each in both]} | rows
+    if summary["inherited_tasks"]:  # no other figure can cover the earlier data
+        rows = {"Accuracy on the newest task": [each["accuracy_matrix"][-1][-1] for each in both]}
     return [(name, percent(test), percent(validation)) for name, (test, validation) in rows.items()]
 
 

@@ -4,17 +4,19 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import chdir, closing, contextmanager
 from pathlib import Path
 
 import torch
 
+import distcl
 from distcl.errors import InputError
 from distcl.runtime.capacity import Capacity, Node, of_cluster
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
 from distcl.settings import ClusterConfig
+from distcl.signals import keeping_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -61,15 +63,15 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
         yield Capacity(_alive())
         return
     try:
-        if address is None:
-            start_local_ray()
-            yield Capacity(_alive())
-        elif PRIVATE_CLUSTER.keys() <= os.environ.keys():
-            _join(address, ())
-            yield Capacity(_alive())
-        else:
-            _join(address, ["distcl", *modules])
-            yield of_cluster(_alive, config)
+        private = address is None or PRIVATE_CLUSTER.keys() <= os.environ.keys()
+        # Ray puts the current folder first on its workers' path, and that folder may be somebody's run.
+        harmless = Path(distcl.__file__).parent.parent if private else Path(os.sep)
+        with keeping_sigterm(), chdir(Path.cwd() if modules else harmless):
+            if address is None:
+                start_local_ray()
+            else:
+                _join(address, () if private else ["distcl", *modules])
+        yield Capacity(_alive()) if private else of_cluster(_alive, config)
     finally:
         if "ray" in sys.modules:
             sys.modules["ray"].shutdown()

@@ -16,19 +16,23 @@ QUIET = {
 }
 PRIVATE_CLUSTER = QUIET | {"DISTCL_PRIVATE_CLUSTER": "1"}
 """The environment of another process that joins this one's local Ray."""
+LONGEST_TMPDIR = 30
+"""Ray's sockets lie about 70 characters below it, and a socket's path may have about 100."""
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
     """For starting a head."""
     with mock.patch.dict(os.environ, QUIET):
-        from ray._private import ray_constants, services
+        from ray._private import ray_constants, services, utils
 
         with (
             # The variable is read on import, which the caller may have done already.
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             # The API server asks cloud metadata addresses who hosts it, even with statistics off.
             mock.patch.object(services, "start_api_server", return_value=(None, None)),
+            # Its handler would abort the process before a run can save its work.
+            mock.patch.object(utils, "set_sigterm_handler"),
         ):
             yield
 
@@ -38,5 +42,8 @@ def start_local_ray(**options: Any) -> None:
     with quiet():
         import ray
 
+        temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", "")
+        if len(os.fsencode(temporary)) > LONGEST_TMPDIR:
+            options = {"_temp_dir": f"/tmp/ray-{os.getuid()}"} | options
         options = {"num_gpus": torch.cuda.device_count()} | options  # Ray would count Apple's GPU
         ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, **options)

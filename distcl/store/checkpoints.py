@@ -4,37 +4,41 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from distcl.arrays import Tree, map_leaves
 from distcl.errors import InputError
-from distcl.store.folder import RunFolder
+from distcl.store.files import Folder
+from distcl.store.migrations import FORMAT, Parts, upgrade_checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+
+class DamagedError(InputError):
+    """What a run has stored is not whole."""
 
 
-def encode(tree: Tree) -> bytes:
+def encode(tree: Any) -> bytes:
     """A safetensors file. Its metadata holds the tree as JSON, with `{"$array": name}` for each array."""
     arrays: dict[str, np.ndarray] = {}
 
-    def extract(leaf: Any) -> Any:
+    def extract(leaf: object) -> object:
+        if isinstance(leaf, np.generic):
+            return leaf.item()
         if not isinstance(leaf, np.ndarray):
-            return leaf
+            raise TypeError(f"a {type(leaf).__name__} cannot be stored")
         name = str(len(arrays))
         arrays[name] = np.asarray(leaf, order="C")
         return {"$array": name}
 
-    structure = json.dumps(map_leaves(extract, tree))
+    structure = json.dumps(tree, default=extract)
     return safetensors.numpy.save(arrays, {"tree": structure})
 
 
-def decode(content: bytes) -> Tree:
+def decode(content: bytes) -> Any:
     arrays = safetensors.numpy.load(content)
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return json.loads(
@@ -43,21 +47,21 @@ def decode(content: bytes) -> Tree:
     )
 
 
-def section(parts: dict[str, Tree], prefix: str) -> dict[str, Tree]:
+def section(parts: Parts, prefix: str) -> Parts:
     return {name.removeprefix(f"{prefix}/"): tree for name, tree in parts.items() if name.startswith(f"{prefix}/")}
 
 
 class Checkpoints:
     """Keeps the last two. A part that either of them has is not written again."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._manifest: str | None = None
-        self._parts: dict[str, tuple[Tree, str]] = {}
+        self._parts: dict[str, tuple[Any, str]] = {}
 
-    def save(self, parts: dict[str, Tree]) -> None:
+    def save(self, parts: Parts) -> None:
         intact = {file for _, file in self._parts.values()}
-        keep = {*intact, self._manifest, "lock"}
+        previous = {*intact, self._manifest}
         saved = {}
         known = {id(tree): file for tree, file in self._parts.values()}  # trees never change
         for name, tree in parts.items():
@@ -72,31 +76,52 @@ class Checkpoints:
         files = {name: file for name, (_, file) in saved.items()}
         self.folder.write_json(f"checkpoints/{manifest}", {"format": FORMAT, "parts": files, "check": _check(files)})
         self._manifest, self._parts = manifest, saved
+        self.prune(keep=previous)
 
-        stale = set(self.folder.list("checkpoints")) - keep - {manifest, *files.values()}
+    def prune(self, keep: Collection[str | None] = ()) -> None:
+        """Deletes all but the checkpoint that was last saved or loaded."""
+        wanted = {"lock", self._manifest, *(file for _, file in self._parts.values()), *keep}
+        stale = set(self.folder.list("checkpoints")) - wanted
         for file in sorted(stale, key=lambda file: not file.endswith(".json")):  # no manifest outlives its parts
             self.folder.delete(f"checkpoints/{file}")
 
-    def load(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Tree] | None:
+    def load(self) -> Parts | None:
         """The newest checkpoint that is whole, or None if none was ever written."""
-        manifests = self._manifests()
-        for manifest in manifests:
+        return self._load(only=None)
+
+    def config(self) -> dict[str, Any] | None:
+        """The settings that the run was made with. It reads no other part."""
+        parts = Checkpoints(self.folder)._load(only="config")
+        return parts["config"] if parts else None
+
+    def hash_of(self, prefix: str) -> str:
+        """Of a section of the checkpoint that was loaded."""
+        return _check({name: file for name, (_, file) in section(self._parts, prefix).items()})
+
+    def _load(self, only: str | None) -> Parts | None:
+        faults = []
+        for manifest in self._manifests():
             try:
-                self._parts = self._read(manifest, wanted)
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                log.warning("checkpoint %s is damaged: %s", manifest, error)
-            else:
-                self._manifest = manifest
-                return {name: tree for name, (tree, _) in self._parts.items()}
-        if manifests:
-            raise InputError(f"every checkpoint in {self.folder.location} is damaged")
+                stored_format, self._parts = self._read(manifest, only)
+                parts = {name: tree for name, (tree, _) in self._parts.items()}
+                parts = upgrade_checkpoint(parts, stored_format, self.folder)
+            except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+                faults.append(f"checkpoint {manifest} is damaged ({error})")
+                self._parts = {}
+                continue
+            for fault in faults if only is None else ():
+                log.warning("%s", fault)
+            self._manifest = manifest
+            return parts
+        if faults:
+            raise DamagedError(f"every checkpoint in {self.folder.location} is damaged: {faults[0]}")
         return None
 
     def _manifests(self) -> list[str]:
         found = (name for name in self.folder.list("checkpoints") if re.fullmatch(r"\d+\.json", name))
         return sorted(found, key=lambda name: -int(name.removesuffix(".json")))
 
-    def _read(self, manifest: str, wanted: Callable[[str], bool]) -> dict[str, tuple[Tree, str]]:
+    def _read(self, manifest: str, only: str | None) -> tuple[int, dict[str, tuple[Any, str]]]:
         listing = json.loads(self.folder.read(f"checkpoints/{manifest}"))
         if listing["format"] > FORMAT:
             raise InputError(f"{self.folder.location} has format {listing['format']}: upgrade distcl to open it")
@@ -104,12 +129,12 @@ class Checkpoints:
             raise ValueError("its list of parts has changed")
         parts = {}
         for name, file in listing["parts"].items():
-            if wanted(name):
+            if only in (None, name):
                 content = self.folder.read(f"checkpoints/{file}")
                 if _file_name(content) != file:
                     raise ValueError(f"{file} does not match its hash")
                 parts[name] = decode(content), file
-        return parts
+        return listing["format"], parts
 
 
 def _file_name(content: bytes) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,13 @@ from filelock import FileLock, Timeout
 from pyarrow import fs
 
 from distcl.errors import DistclError, InputError
+from distcl.store.disk import make_folder, write_whole
 from distcl.store.lease import Lease
 
 Location = str | os.PathLike[str]
+
+LOCK_SECONDS = 1
+"""A writer that has just been killed may hold its lock for a moment."""
 
 
 class Folder:
@@ -29,6 +33,8 @@ class Folder:
         self._log: Path | None = None
         if not self.remote:
             self.files, self.root = fs.LocalFileSystem(), Path(self.location).absolute().as_posix()
+            if self.root != self.root.encode(errors="replace").decode():
+                raise InputError(f"the path {self.root!a} is not in UTF-8: rename it")
             return
         if urlsplit(self.location).password:
             raise InputError("a folder's address would show its password in logs: give it in the environment")
@@ -38,6 +44,11 @@ class Folder:
             self.has("")
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"cannot open {self.location}: {error}") from None
+
+    @property
+    def address(self) -> str:
+        """The location, as any process can open it."""
+        return self.location if self.remote else self.root
 
     def child(self, name: str) -> str:
         if not self.remote:
@@ -59,7 +70,7 @@ class Folder:
     def read_json(self, name: str) -> Any:
         try:
             return json.loads(self.read(name))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{self.child(name)} is damaged: {error}") from None
 
     def write(self, name: str, content: bytes) -> None:
@@ -71,8 +82,10 @@ class Folder:
         except OSError as error:
             raise DistclError(f"cannot write {self.child(name)}: {error.strerror or error}") from None
 
-    def write_json(self, name: str, value: Any) -> None:
-        self.write(name, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+    def write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        """A line for each key. Indenting each number too would make a large summary slow, and several times larger."""
+        lines = (f"  {json.dumps(key)}: {json.dumps(each, ensure_ascii=False)}" for key, each in value.items())
+        self.write(name, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
     def delete(self, name: str) -> None:
         if self.files.get_file_info(self._path(name)).type == fs.FileType.Directory:
@@ -84,9 +97,12 @@ class Folder:
         if self.files.get_file_info(self.root).type == fs.FileType.File:
             raise InputError(f"{self.location} is a file, not a folder")
         try:
-            self.files.create_dir(self._path(name))
+            if self.remote:
+                self.files.create_dir(self._path(name))
+            else:
+                make_folder(Path(self._path(name)))
         except OSError as error:
-            raise InputError(f"cannot create {self.location}: {error}") from None
+            raise InputError(f"cannot create {self.location}: {error.strerror or error}") from None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -104,9 +120,11 @@ class Folder:
                 lease.release()
             return
         try:
-            lock = FileLock(self._path(self.lock_name)).acquire(blocking=False)
+            lock = FileLock(self._path(self.lock_name)).acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise InputError(f"another process is writing to {self.location}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.location} ({error.strerror}): copy it to where you can") from None
         with lock:
             yield
 
@@ -140,12 +158,4 @@ class Folder:
             with self.files.open_output_stream(self._path(name), compression=None) as stream:
                 stream.write(content)
             return
-        partial = Path(self._path(f"{name}.partial"))
-        try:
-            with partial.open("wb") as file:  # pyarrow cannot sync to the disk
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._path(name))
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(Path(self._path(name)), content)

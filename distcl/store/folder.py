@@ -1,66 +1,182 @@
 """A run's folder."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from distcl.config import Config, Overrides, config_from_yaml
+from distcl.config import Config, refuse_untrusted, resolve_config
 from distcl.errors import InputError
+from distcl.parsing import Overrides, flatten, parse_config
+from distcl.store.checkpoints import Checkpoints, DamagedError
+from distcl.store.disk import PARTIAL
 from distcl.store.files import Folder
+from distcl.store.migrations import Parts
+from distcl.store.summary import read_summary
+
+CACHE = "cache"
+"""Keeps a pretrained trunk's features for `resume`, until the run ends."""
+
+
+class Origin(NamedTuple):
+    """The run that an update builds on."""
+
+    location: str
+    model_hash: str
 
 
 class RunFolder(Folder):
+    """`config.yaml` marks a run as begun, and `summary.json` as finished."""
+
     lock_name = "checkpoints/lock"
 
     @classmethod
-    def unused(cls, name: str) -> "RunFolder":
-        """`runs/NAME`, or else `runs/NAME-2` and so on."""
+    def unused(cls, name: str, config: Config) -> "RunFolder":
+        """`runs/NAME`, or else `runs/NAME-2` and so on; or the one in which this config has left features."""
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-        return cls(next(path for path in paths if not path.exists()))
+        return next(each for each in map(cls, paths) if not each.has("") or each._left_features(config))
 
-    def config(self, overrides: Overrides = ()) -> Config:
-        if not self.has("config.yaml") or not self.has("checkpoints"):
-            reason = "it lacks config.yaml or checkpoints/" if self.has("") else "it does not exist"
-            raise InputError(f"{self.location} is not a run folder: {reason}")
-        return config_from_yaml(self.read("config.yaml"), self.child("config.yaml"), overrides)
+    def config(self, overrides: Overrides = (), *, trust_code: bool) -> Config:
+        """It imports the user's own modules that the run names, if they are trusted."""
+        written, tree = self._written_config(), self._config_tree()
+        if not trust_code:
+            refuse_untrusted([written, tree], self.location)
+        return resolve_config(tree, overrides)
+
+    def described_config(self) -> Config:
+        """For reading alone: it imports nothing."""
+        return resolve_config(self._config_tree(), imports=False)
+
+    def refuse_edits(self, config: Config) -> None:
+        """Someone who has edited `config.yaml` expects a change that cannot be made."""
+        edited = _learning_keys(resolve_config(self._written_config()))  # `config` has passed the test of trust
+        for key, value in _learning_keys(config).items():
+            if edited.get(key) != value:
+                raise InputError(f"{self.child('config.yaml')} was edited: set {key} back to {value}, as the run began")
 
     def summary(self) -> dict[str, Any]:
         if not self.has("summary.json"):
-            self.config()  # it may be no run at all
+            self._written_config()  # it may be no run at all
             raise InputError(f"{self.location} is not finished: `distcl resume` continues it")
-        return self.read_json("summary.json")
+        return read_summary(self)
+
+    def final(self) -> tuple[Parts, Origin]:
+        """A finished run's last checkpoint. An earlier one never stands in for it."""
+        summary, checkpoints = self.summary(), Checkpoints(self)
+        remedy = "`distcl resume` learns it again, if the data is still there"
+        try:
+            parts = checkpoints.load() or {}
+        except DamagedError as error:
+            raise DamagedError(f"{error}; {remedy}") from None
+        run = parts.get("run", {})
+        if (len(run.get("tasks", ())), run.get("classes")) != (len(summary["accuracy_matrix"]), summary["classes"]):
+            raise DamagedError(f"the final model of {self.location} is missing or damaged; {remedy}")
+        return parts, Origin(self.address, checkpoints.hash_of("model"))
+
+    def is_finished(self) -> bool:
+        """And whole."""
+        if not self.has("summary.json"):
+            return False
+        try:
+            self.final()
+        except DamagedError:
+            return False
+        return True
+
+    def origin(self) -> Origin | None:
+        if not self.has("update.json"):
+            return None
+        try:
+            return Origin(**self.read_json("update.json"))
+        except TypeError:
+            raise DamagedError(f"{self.child('update.json')} is damaged") from None
 
     @contextmanager
-    def creating(self, config: Config, inherit: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Starts a run here, after `inherit` has filled in what it takes from another.
-
-        Bad input that is found before the run's own first checkpoint leaves nothing behind.
-        """
-        self._refuse_contents()
+    def creating(self, config: Config, origin: Origin | None = None) -> Iterator[None]:
+        """Starts a run here. Bad input leaves nothing behind, unless there is work to keep."""
+        self._refuse_contents(config)
         existed = self.has("")
         self.make("checkpoints")
-        inherited = None
+        cleared = False
         try:
             with self.locked():
-                self._refuse_contents()  # another run may have come and gone meanwhile
-                inherited = self.list("checkpoints")
-                inherit()
-                inherited = self.list("checkpoints")
-                self.write("config.yaml", config.to_yaml().encode())
-                yield
-        except InputError:
-            if self.has("") and inherited is not None and {*self.list("checkpoints")} <= {*inherited}:
-                for name in self.list("") if existed else [""]:
-                    self.delete(name)
-            raise
+                self._refuse_contents(config)  # another run may have come and gone meanwhile
+                Checkpoints(self).prune()
+                if origin:
+                    self.write_json("update.json", origin._asdict())
+                else:
+                    self.delete("update.json")
+                self.write_config(config)
+                try:
+                    yield
+                except InputError:
+                    if not self._has_learned() and not self.list(CACHE):
+                        Checkpoints(self).prune()
+                        for name in (CACHE, "log.txt", "config.yaml", "update.json"):
+                            self.delete(name)
+                        cleared = True
+                    raise
+        finally:
+            if cleared:
+                self.delete("checkpoints" if existed else "")
 
-    def _refuse_contents(self) -> None:
+    def write_config(self, config: Config) -> None:
+        self.write("config.yaml", config.to_yaml().encode())
+
+    def _written_config(self) -> dict[str, Any]:
+        if not self.has("config.yaml") or not (self.has("checkpoints") or self.has("summary.json")):
+            reason = "it lacks config.yaml or checkpoints/" if self.has("") else "it does not exist"
+            raise InputError(f"{self.location} is not a run folder: {reason}")
+        return parse_config(self.read("config.yaml"), self.child("config.yaml"))
+
+    def _config_tree(self) -> dict[str, Any]:
+        """The checkpoint's. `config.yaml` can be edited, so it only says where the data is and what works on it."""
+        written, stored = self._written_config(), None
+        with suppress(DamagedError):
+            stored = Checkpoints(self).config()
+        if stored is None or stored == written:
+            return written
+        source = dict(flatten(written)).get("data.source", stored["data"]["source"])
+        return stored | {"data": stored["data"] | {"source": source}, "cluster": written.get("cluster")}
+
+    def _has_learned(self) -> bool:
+        """An update's first checkpoint holds only what it inherits, and has seen no data."""
+        try:
+            parts = Checkpoints(self).load()
+        except DamagedError:
+            return True
+        return self.has("summary.json") or bool(parts and parts["run"]["fingerprint"])
+
+    def _can_start_again(self, config: Config) -> bool:
+        """Whether this same config stopped here before it had learned anything."""
+        if self.has("summary.json"):
+            return False
+        with suppress(InputError):
+            before, now = self._written_config(), parse_config(config.to_yaml().encode(), "the config")
+            return before | {"cluster": None} == now | {"cluster": None} and not self._has_learned()
+        return False
+
+    def _left_features(self, config: Config) -> bool:
+        with suppress(InputError):
+            if self.has(CACHE) and self._can_start_again(config):
+                with self.locked():
+                    return True
+        return False
+
+    def _refuse_contents(self, config: Config) -> None:
         if self.has("config.yaml") and self.has("checkpoints"):
+            if self._can_start_again(config):
+                return
             raise InputError(f"{self.location} already holds a run: choose another --out, or use `distcl resume`")
         if Path(self.root).is_file() and not self.remote:
             raise InputError(f"{self.location} is a file, not a folder")
-        # A run killed as it started leaves only these.
-        if {*self.list(""), *self.list("checkpoints")} - {"checkpoints", "lock", "config.yaml.partial"}:
+        # A run that was killed as it started leaves only these.
+        leftovers = {"checkpoints", "update.json", f"update.json{PARTIAL}", f"config.yaml{PARTIAL}"}
+        names = set(self.list(""))
+        if names - leftovers or (names and "checkpoints" not in names) or set(self.list("checkpoints")) - {"lock"}:
             raise InputError(f"{self.location} is not empty: choose another --out")
+
+
+def _learning_keys(config: Config) -> dict[str, Any]:
+    return dict(flatten(config.model_dump(exclude={"cluster": True, "data": {"source"}})))

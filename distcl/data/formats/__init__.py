@@ -1,83 +1,106 @@
-"""Finds the format and the splits of a data set from its files."""
+"""Lists the ways in which a path could be read as labelled images, and takes the only one."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
+import os
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
-from distcl.data.formats.folders import read_folders
-from distcl.data.formats.idx import read_idx
-from distcl.data.formats.naming import SPLITS, split_of
-from distcl.data.formats.npz import read_npz
-from distcl.data.formats.parquet import read_shards
-from distcl.data.images import Pictures
-from distcl.errors import InputError
-from distcl.settings import DataConfig
+from distcl.data.formats.folders import folder_readings
+from distcl.data.formats.idx import idx_readings
+from distcl.data.formats.npz import npz_readings
+from distcl.data.formats.parquet import is_shard, shard_readings
+from distcl.data.formats.readings import Content, Reading, Request, Source, source_of
+from distcl.data.formats.tables import TABLE_SUFFIXES, Finder, table_readings
+from distcl.data.listing import File, Listing, describe, kinds_of, list_archive, list_folder
+from distcl.data.pixels import SUFFIXES, is_image
+from distcl.errors import InputError, suggest
+
+__all__ = ["Request", "Source", "read_path"]
+
+FORMATS = "class folders, a table of files and labels (CSV, TSV, JSON Lines), Parquet, .npz, IDX, or a .zip of these"
 
 
-@dataclass(frozen=True)
-class Source:
-    classes: list[str]
-    """Names in their natural order."""
-    train: Pictures
-    test: Pictures | None
-    validation: Pictures | None = None
+def read_path(path: Path, request: Request) -> Source:
+    listing = _list(path)
+    readings = _readings(listing, request)
+    archives = [file for file in listing.files if file.suffix == ".zip" and file.member is None]
+    if not readings and len(archives) == 1:
+        source = read_path(Path(archives[0].path), request)
+        source.left_out.update(listing.left_out + kinds_of([file for file in listing.files if file not in archives]))
+        return source
+
+    reading = _choose(readings, listing, request.config.layout)
+    content = reading.read()
+    used = {os.path.normpath(file.path) for file in content.files}
+    unused = [file for file in listing.files if os.path.normpath(file.path) not in used]
+    content.left_out += listing.left_out + kinds_of(unused)
+    return source_of(content, reading.about)
 
 
-def read_path(path: Path, config: DataConfig, names: Sequence[str] = ()) -> Source:
-    """Finds the format from the files. `names` stand for integer labels in files that name no classes."""
-    found = sorted(file for pattern in ("[!.]*", "[!.]*/[!.]*.parquet") for file in path.glob(pattern))
-    if path.is_file():
-        found, path = [path], path.parent
-        if found[0].suffix.lower() not in (".npz", ".parquet"):
-            raise InputError(f"{found[0]} is not a folder, a .parquet file or an .npz file")
-    if archives := [file for file in found if file.suffix.lower() == ".npz"]:
-        splits = (
-            read_npz(archives[0], config)
-            if len(archives) == 1
-            else {
-                split: read_npz(files[0], config)["train"]
-                for split, files in _by_split(archives, path, one_each=True).items()
-            }
-        )
-        return _source(splits)
-    if shards := [file for file in found if file.suffix.lower() == ".parquet"]:
-        splits = {}
-        for split, files in _by_split(shards, path).items():
-            splits[split], names = read_shards(files, config, names)
-        return _source(splits, names)
-    if idx := [file for file in found if re.search(r"images[-.]idx3", file.name)]:
-        return _source({split: read_idx(files[0], names) for split, files in _by_split(idx, path).items()}, names)
-    folders = {split: f for f in found for split, words in SPLITS.items() if re.fullmatch(words, f.name.lower())}
-    # A class may be called "train" too, but then it holds images and not folders.
-    if "train" in folders and any(each.is_dir() for each in folders["train"].glob("[!.]*")):
-        return _source({split: read_folders(folder) for split, folder in folders.items()})
-    return _source({"train": read_folders(path)})
+def _list(path: Path) -> Listing:
+    if path.is_dir():
+        return list_folder(path)
+    if path.suffix.lower() == ".zip":
+        return list_archive(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a workbook: save its sheet as CSV, and give that file")
+    if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt", ".npz") or not path.is_file():
+        raise InputError(f"{path} is none of: {FORMATS}")
+    return Listing(path, [File((path.name,), str(path))])
 
 
-def _by_split(files: list[Path], folder: Path, one_each: bool = False) -> dict[str, list[Path]]:
-    """Sorts files by the word in their path. If they are all of one split, that is all the data there is."""
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        splits.setdefault(split_of(file.relative_to(folder).as_posix()), []).append(file)
-    if one_each and (crowded := [each for each in splits.values() if len(each) > 1]):
-        raise InputError(f"{folder} has both {crowded[0][0].name} and {crowded[0][1].name}: name one file")
-    if "train" not in splits and len(splits) > 1:
-        raise InputError(f"{folder} has test files but no training files")
-    return splits if "train" in splits else {"train": files}
+def _readings(listing: Listing, request: Request) -> list[Reading]:
+    by_suffix = defaultdict(list)
+    for file in listing.files:
+        by_suffix[file.suffix].append(file)
+    shards = [file for file in by_suffix[".parquet"] if is_shard(file)]
+    tables = [file for suffix in TABLE_SUFFIXES for file in by_suffix[suffix] if file not in shards]
+    images = [file for file in listing.files if is_image(file)]
+    finder = Finder(lambda: images)
+    if listing.path.is_file() and listing.path.suffix.lower() != ".zip":
+        tables += by_suffix[".txt"]  # Excel's name for tab-separated text
+        finder = Finder(lambda: [file for file in list_folder(listing.path.parent).files if file.suffix in SUFFIXES])
+
+    listed = table_readings(tables, finder, request)
+    folders = folder_readings(listing, images, request.expected)
+    return [
+        *listed,
+        *shard_readings(shards, request),
+        *npz_readings(by_suffix[".npz"], request),
+        *idx_readings(listing.files, request),
+        *(dataclasses.replace(each, last_resort=True) if _adds_nothing(each, listed) else each for each in folders),
+    ]
 
 
-def _source(splits: dict[str, Pictures], order: Sequence[str] = ()) -> Source:
-    """Classes come in `order`, else by name with numbers in numeric order. Validation stands in for an absent test."""
-    present = set(splits["train"].names.tolist())
-    for split, pictures in splits.items():
-        if unseen := set(pictures.names.tolist()) - present:
-            raise InputError(f"class '{min(unseen)}' has {split} images but no training images")
+def _adds_nothing(folders: Reading, tables: list[Reading]) -> bool:
+    """Whether a table gives these images the same classes, or sorts images that are all in one folder."""
+    for table in (each for each in tables if not each.last_resort):
+        with suppress(InputError):
+            ours = _labels(folders.read())
+            if len(set(ours.values())) == 1:
+                return True
+            if ours == _labels(table.read()):
+                return True
+    return False
 
-    def natural(name: str) -> list[int | str]:
-        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
-    listed = [name for name in dict.fromkeys(order) if name in present]
-    classes = listed + sorted(sorted(present - set(listed)), key=natural)
-    held_out = [splits.get(split) for split in ("test", "validation") if split in splits] + [None, None]
-    return Source(classes, splits["train"], held_out[0], held_out[1])
+def _labels(content: Content) -> dict[str, str]:
+    pictures = [part.pictures for part in content.parts]
+    return {os.path.normpath(path): name for each in pictures for path, name in zip(each.origins, each.names)}
+
+
+def _choose(readings: list[Reading], listing: Listing, layout: str) -> Reading:
+    if not readings:
+        found = describe(kinds_of(listing.files))
+        raise InputError(f"{listing.path} holds no labelled images (it has {found}). Give {FORMATS}")
+    if layout:
+        named = {each.name: each for each in readings}
+        if layout not in named:
+            raise InputError(f"data.layout: {listing.path} cannot be read as '{layout}'; {suggest(layout, named)}")
+        return named[layout]
+    likely = [each for each in readings if not each.last_resort] or readings[:1]
+    if len(likely) > 1:
+        lines = [f"  {each.about}: data.layout={each.name}" for each in likely]
+        raise InputError("\n".join([f"{listing.path} can be read in {len(likely)} ways; choose one:", *lines]))
+    return likely[0]

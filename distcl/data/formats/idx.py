@@ -4,33 +4,56 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
-from distcl.data.formats.naming import name_labels
+from distcl import memory
+from distcl.data.formats.columns import class_names
+from distcl.data.formats.naming import data_sets, first_for_training, split_of_file
+from distcl.data.formats.readings import Content, Part, Reading, Request
 from distcl.data.images import Pictures
+from distcl.data.listing import File
 from distcl.errors import InputError
 
 
-def read_idx(file: Path, names: Sequence[str]) -> Pictures:
-    label_file = file.with_name(re.sub(r"images([-.])idx3", r"labels\1idx1", file.name))
-    images, labels = _idx_array(file, 3), _idx_array(label_file, 1)
-    if len(images) != len(labels):
-        raise InputError(f"{file} has {len(images)} images, but {label_file.name} has {len(labels)} labels")
-    return Pictures(images, name_labels(labels, names, label_file), lambda row: f"{file}, image {row}")
+def idx_readings(files: list[File], request: Request) -> list[Reading]:
+    # torchvision keeps each file both packed and unpacked.
+    unique = {file.name.removesuffix(".gz"): file for file in reversed(files) if re.search(r"[-.]idx\d", file.name)}
+    images = [file for _, file in sorted(unique.items()) if re.search(r"images[-.]idx3", file.parts[-1])]
+    return [
+        Reading(name, f"IDX files such as {first_for_training(found).name}", partial(_read, found, unique, request))
+        for name, found in data_sets(images).items()
+    ]
 
 
-def _idx_array(file: Path, dimensions: int) -> np.ndarray:
+def _read(files: list[File], beside: dict[str, File], request: Request) -> Content:
+    parts, used = [], []
+    for file in files:
+        name = re.sub(r"images([-.])idx3(?!.*/)", r"labels\1idx1", file.name.removesuffix(".gz"))
+        if name not in beside:
+            raise InputError(f"{file.path} has no labels: {name} is missing")
+        images, labels = _array(file, 3), _array(beside[name], 1)
+        if len(images) != len(labels):
+            raise InputError(f"{file.path} has {len(images)} images, but {name} has {len(labels)} labels")
+        rows = [f"{file.path}, image {row}" for row in range(len(images))]
+        names = class_names(labels.tolist(), request.numbered, rows)
+        parts.append(Part(file.path, split_of_file(file), Pictures(images[..., None], names, rows)))
+        used += [file, beside[name]]
+    return Content(parts, used, request.numbered)
+
+
+def _array(file: File, dimensions: int) -> np.ndarray:
     try:
-        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        with file.open() as raw, gzip.open(raw) if file.suffix == ".gz" else raw as stream:
+            header = stream.read(4 + 4 * dimensions)
+            if header[:4] != bytes([0, 0, 8, dimensions]) or len(header) < 4 + 4 * dimensions:
+                raise InputError(f"{file.path} is not an IDX file of bytes with {dimensions} dimensions")
+            shape = np.frombuffer(header, ">u4", offset=4).tolist()
+            memory.require(math.prod(shape), f"the {shape[0]:,} items of {file.path}", "give a part of the data")
+            content = stream.read(math.prod(shape) + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{file} is missing, cut off or damaged: {error}") from None
-    start = 4 + 4 * dimensions
-    if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < start:
-        raise InputError(f"{file} is not an IDX file of bytes with {dimensions} dimensions")
-    shape = np.frombuffer(content, ">u4", dimensions, offset=4).tolist()
-    if len(content) - start != math.prod(shape):
-        raise InputError(f"{file} is cut off or damaged: its header promises {shape[0]} items")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+        raise InputError(f"{file.path} is missing, cut off or damaged: {error}") from None
+    if len(content) != math.prod(shape):
+        raise InputError(f"{file.path} is cut off or damaged: its header promises {shape[0]} items")
+    return np.frombuffer(content, np.uint8).reshape(shape)

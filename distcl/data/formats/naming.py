@@ -1,48 +1,74 @@
-"""What names tell: a file's split, the column to read, and a label's class."""
+"""What the name of a file, a folder or an array tells about its split."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
 
-import numpy as np
+from distcl.data.listing import File
 
-from distcl.errors import InputError, suggest
-
-SPLITS = {"train": "train|training", "validation": "val|valid|validation", "test": "test|testing|t10k"}
-
-
-def split_of(name: str) -> str:
-    found = (split for split, words in SPLITS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()))
-    return next(found, "train")
-
-
-def pick(file: Path, what: str, columns: list[str], fitting: list[str], asked: str) -> str:
-    """The column that was asked for, or the only one that fits, or among several the one called `what`."""
-    if asked:
-        matches = [name for name in fitting if name == asked or (file.suffix == ".npz" and name.startswith(asked))]
-        if not matches:
-            raise InputError(f"data.{what}_column: {file} has no {what}s in '{asked}'; {suggest(asked, fitting)}")
-        return matches[0]
-    if len(fitting) == 1 or what in fitting:
-        return what if what in fitting else fitting[0]
-    if not fitting:
-        raise InputError(f"{file} has no {what}s among its columns: {', '.join(columns)}")
-    raise InputError(f"{file} could have its {what}s in {' or '.join(fitting)}: set data.{what}_column")
+_SPLIT_WORDS = {
+    "train": "train|training|trn",
+    "validation": "val|valid|validate|validation|dev|devel|development|eval|evaluation",
+    "test": "test|tests|testing|tst",
+}
+_FILLER = "set|sets|data|dataset|image|images|img|imgs|label|labels|split|x|y"
+_SPLITS = {split: re.compile(rf"[xy]?({words})({_FILLER})?") for split, words in _SPLIT_WORDS.items()}
 
 
-def name_labels(labels: np.ndarray, names: Sequence[str], file: Path) -> np.ndarray:
-    if labels.dtype.kind == "f":
-        if (labels % 1 != 0).any():
-            raise InputError(f"{file}, row {np.argmax(labels % 1 != 0)}: the label is missing or not a whole number")
-        labels = labels.astype(np.int64)
-    if labels.dtype.kind not in "iu":
-        text = np.char.decode(labels) if labels.dtype.kind == "S" else labels.astype(str)
-        if (blank := np.char.strip(text) == "").any():
-            raise InputError(f"{file}, row {blank.argmax()}: the label is missing")
-        return np.array([unicodedata.normalize("NFC", name) for name in text])
-    if not names:
-        return labels.astype(str)
-    if (outside := (labels < 0) | (labels >= len(names))).any():
-        raise InputError(f"{file}, row {outside.argmax()}: label {labels[outside.argmax()]} has no class name")
-    return np.array(names)[labels]
+@lru_cache(maxsize=4096)
+def split_of(name: str) -> str | None:
+    """The one split that some word of the name stands for, as in `x_train`, `seg_test` or `dev-00000-of-00001`."""
+    found = {split for split, pattern in _SPLITS.items() for word in _words(name) if pattern.fullmatch(word)}
+    return found.pop() if len(found) == 1 else None
+
+
+def plain_split_of(name: str) -> str | None:
+    """The same for a name that says nothing else: `test_set`, but not `test_tube`."""
+    return None if _subject(name) else split_of(name)
+
+
+def split_of_file(file: File) -> str | None:
+    """By its own name, or else by the nearest folder's."""
+    return next(filter(None, map(split_of, reversed(file.parts))), None)
+
+
+def first_for_training(files: list[File]) -> File:
+    return max(files, key=lambda file: split_of_file(file) == "train")
+
+
+def data_sets(files: Iterable[File]) -> dict[str, list[File]]:
+    """Sorts files into the data sets that they could be the splits and shards of, each under a name for `data.layout`.
+
+    Folders tell data sets apart, as Hugging Face's configs do, and so do the other words in training files' names.
+    """
+    folders = defaultdict(list)
+    for file in files:
+        folders[tuple(part for part in file.parts[:-1] if not split_of(part) and "=" not in part)].append(file)
+    found: dict[str, list[File]] = defaultdict(list)
+    for folder, together in folders.items():
+        subjects = {file: _subject(file.parts[-1].removesuffix(".gz").rpartition(".")[0]) for file in together}
+        trained = {subjects[file] for file in together if split_of(file.parts[-1]) == "train"}
+        for file in together:
+            # A file that belongs to none of them, such as a common test split, goes with each.
+            owners = [""] if len(trained) < 2 else [subjects[file]] if subjects[file] in trained else sorted(trained)
+            for owner in owners:
+                found["/".join(filter(None, (*folder, owner)))].append(file)
+    return {name or f"*{together[0].suffix}": together for name, together in found.items()}
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name such as `x` or `images` says nothing of its own."""
+    return not _subject(name) and not split_of(name)
+
+
+def _words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = re.sub(r"t10k|h[eo]ld[ _-]?out", " test ", spaced)
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<![a-z\d])[\da-f]{8,}(?![a-z\d])", "", spaced))  # less any hash
+
+
+@lru_cache(maxsize=4096)
+def _subject(name: str) -> str:
+    """The words that stand neither for a split nor for a shard."""
+    return "-".join(w for w in _words(name) if not split_of(w) and not re.fullmatch(f"{_FILLER}|of|part|shard", w))

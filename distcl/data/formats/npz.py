@@ -1,40 +1,98 @@
 """NumPy's `.npz` archives."""
 
+import math
 import zipfile
 import zlib
-from pathlib import Path
+from collections import defaultdict
+from functools import partial
 
 import numpy as np
+from numpy.lib import format as npy
 
-from distcl.data.formats.naming import SPLITS, name_labels, pick, split_of
+from distcl import memory
+from distcl.data.formats.columns import class_names, pick
+from distcl.data.formats.naming import data_sets, is_plain, split_of, split_of_file
+from distcl.data.formats.readings import UNLABELLED, Content, Part, Reading, Request
 from distcl.data.images import Pictures
+from distcl.data.listing import File
 from distcl.errors import InputError
-from distcl.settings import DataConfig
+
+Arrays = dict[str, np.ndarray]
 
 
-def read_npz(file: Path, config: DataConfig) -> dict[str, Pictures]:
-    """Arrays are told apart by their dimensions, and put in splits by their names, such as `x_train`."""
-    try:
-        with np.load(file) as archive:
-            arrays = dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{file} is cut off, holds Python objects, or is not .npz: {error}") from None
-    splits = {}
-    for split in SPLITS:
-        mine = {name: array for name, array in arrays.items() if split_of(name) == split}
-        pictures = [name for name, array in mine.items() if array.ndim in (3, 4)]
-        if not pictures and split != "train":
+def npz_readings(files: list[File], request: Request) -> list[Reading]:
+    """Files whose names give no split are not taken for shards: each is a data set of its own."""
+    found: dict[str, list[File]] = {}
+    for name, together in data_sets(files).items():
+        found |= {name: together} if any(map(split_of_file, together)) else {file.name: [file] for file in together}
+    return [
+        Reading(name, f"the arrays in {' and '.join(file.name for file in each[:3])}", partial(_read, each, request))
+        for name, each in found.items()
+    ]
+
+
+def _read(files: list[File], request: Request) -> Content:
+    content = Content([], files)
+    for file in files:
+        arrays = _load(file)
+        used = set()
+        for name, split, image_key, label_key in _pairs(file, arrays, request):
+            images = arrays[image_key] if arrays[image_key].ndim == 4 else arrays[image_key][..., None]
+            if images.shape[3] not in (1, 3, 4):
+                images = np.moveaxis(images, 1, 3)
+            rows = [f"{file.path}, {image_key}[{row}]" for row in range(len(images))]
+            if label_key is None:
+                names = [UNLABELLED] * len(images)
+            else:
+                names = class_names(arrays[label_key].ravel().tolist(), (), rows, request.expected)
+            content.parts.append(Part(name, split, Pictures(images, names, rows)))
+            used |= {image_key, label_key}
+        content.left_out["other arrays"] += len(arrays.keys() - used)
+    return content
+
+
+def _pairs(file: File, arrays: Arrays, request: Request) -> list[tuple[str, str | None, str, str | None]]:
+    """Each split's name, split, images and labels. Arrays are told apart by their dimensions, and placed by name."""
+    groups: dict[str | None, Arrays] = defaultdict(dict)
+    for key, array in arrays.items():
+        groups[split_of(key)][key] = array
+    pairs = []
+    for split, own in groups.items():
+        pictures = [key for key, array in own.items() if array.ndim in (3, 4)]
+        if not pictures and len(groups) > 1:
             continue
-        images = mine[pick(file, "image", [*mine], pictures, config.image_column)]
-        columns = [name for name, array in mine.items() if array.shape in ((len(images),), (len(images), 1))]
-        labels = mine[pick(file, "label", [*mine], columns, config.label_column)].ravel()
-        if len(labels) != len(images) or not len(images):
-            raise InputError(f"{file} has {len(images)} images and {len(labels)} labels")
-        if images.ndim == 4 and images.shape[3] not in (1, 3, 4):
-            images = np.moveaxis(images, 1, 3)
-        if images.dtype != np.uint8:
-            if images.dtype.kind not in "fiub" or not 0 <= images.min() <= images.max() <= 255:
-                raise InputError(f"{file}: pixel values must run from 0 to 255, or from 0 to 1")
-            images = np.rint(images * (255.0 if images.max() <= 1 else 1.0)).astype(np.uint8)
-        splits[split] = Pictures(images, name_labels(labels, (), file), lambda row: f"{file}, image {row}")
-    return splits
+        images = _pick(file, "image", own, pictures, request.config.image_column)
+        place = split or split_of_file(file)
+        if place is None and len(groups) > 1 and "train" not in groups and is_plain(images):
+            place = "train"  # as in x, y, x_test and y_test
+        count = len(own[images])
+        fitting = [key for key, array in own.items() if array.shape in ((count,), (count, 1))]
+        unlabelled = len(own) == 1 and place not in ("train", None)
+        labels = None if unlabelled else _pick(file, "label", own, fitting, request.config.label_column)
+        pairs.append((f"{images} in {file.path}", place, images, labels))
+    return pairs
+
+
+def _pick(file: File, what: str, arrays: Arrays, fitting: list[str], asked: str) -> str:
+    """`asked` may leave out the split, as `y` does for `y_train`."""
+    matches = [key for key in fitting if key == asked] or [key for key in fitting if asked and key.startswith(asked)]
+    shapes = [f"{key} {list(array.shape)}" for key, array in arrays.items()]
+    return pick(file, what, shapes, fitting, matches[0] if matches else asked)
+
+
+def _load(file: File) -> Arrays:
+    try:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            size = sum(_promised_bytes(archive, name) for name in names)
+            memory.require(size, f"the arrays in {file.path}", "give a part of the data")
+            return {name.removesuffix(".npy"): npy.read_array(archive.open(name)) for name in names}
+    except (OSError, ValueError, EOFError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{file.path} is cut off, holds Python objects, or is not .npz: {error}") from None
+
+
+def _promised_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    with archive.open(name) as member:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(member)
+    return math.prod(shape) * dtype.itemsize

@@ -1,0 +1,73 @@
+"""Brings what an earlier release stored to today's format, in memory. No other module knows an earlier format.
+
+`tests/released/` holds runs in each format.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from distcl.parsing import parse_config
+from distcl.settings import DATA_SETS
+from distcl.store.files import Folder
+
+FORMAT = 2
+UNKNOWN = "unknown"
+"""Stands for a fingerprint that can no longer be computed."""
+
+Parts = dict[str, Any]
+Summary = dict[str, Any]
+
+
+def upgrade_checkpoint(parts: Parts, stored_format: int, folder: Folder) -> Parts:
+    """`parts` are all of a checkpoint's, or only its `config`."""
+    for version in range(stored_format, FORMAT):
+        parts = _CHECKPOINT_STEPS[version](parts, folder)
+    return parts
+
+
+def upgrade_summary(summary: Summary) -> Summary:
+    """Its `format` stays the one that it was written in."""
+    summary = {"format": 1} | summary
+    for version in range(summary["format"], FORMAT):
+        summary = _SUMMARY_STEPS[version](summary)
+    return summary
+
+
+def _checkpoint_from_1(parts: Parts, folder: Folder) -> Parts:
+    """Format 1 left the config to config.yaml, and had one rule for pixels and one for hold-outs."""
+    config = parse_config(folder.read("config.yaml"), folder.child("config.yaml"))
+    parts = parts | {"config": config}
+    if "run" not in parts:
+        return parts
+    run = dict(parts["run"])
+    shape, resampling, crop = run["inputs"]["shape"], "bilinear", 1.0
+    run["fingerprint"] = run.pop("data")
+    if trunk := parts.get("model/network/trunk"):
+        shape, resampling, crop = trunk["frame"]
+        kept = {key: value for key, value in trunk.items() if key != "frame"}
+        parts["model/network/trunk"] = kept | {"features": run["inputs"]["shape"][0]}
+        # It was a hash of the files' bytes, in batches. The classes are still compared.
+        run["fingerprint"] = run["fingerprint"] and UNKNOWN
+    run["frame"] = {"shape": shape, "fit": "crop", "filter": resampling, "crop": crop, "viewed": False}
+    run["by_content"] = run["fingerprint"] is None  # an update that has not read its data yet
+    # Any image of a user's own may have been learned, so an update can hold none of these classes' out.
+    named = config["data"]["source"] in DATA_SETS and not run["past"]
+    run["limits"] = [float(named)] * len(run["classes"])
+    if past := run["past"]:
+        run["past"] = past | {"classes": run["classes"][: past["classes"]], "limits": [0.0] * past["classes"]}
+    return parts | {"run": run}
+
+
+def _summary_from_1(summary: Summary) -> Summary:
+    """Format 1 had the dense confusion matrix alone, and gave a forgetting of 0 without any data."""
+    rows = enumerate(summary["confusion_matrix"])
+    confusion = [[true, predicted, count] for true, row in rows for predicted, count in enumerate(row) if count]
+    validation = dict(summary["validation"])
+    if validation["final_accuracy"] is None:
+        validation["forgetting"] = None
+    tested = sum(count for *_, count in confusion)
+    return summary | {"confusion": confusion, "test_images": tested, "validation": validation}
+
+
+_CHECKPOINT_STEPS: dict[int, Callable[[Parts, Folder], Parts]] = {1: _checkpoint_from_1}
+_SUMMARY_STEPS: dict[int, Callable[[Summary], Summary]] = {1: _summary_from_1}
