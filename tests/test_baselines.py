@@ -46,6 +46,7 @@ def test_ewc_s_fisher_information_and_penalty():
     first.images, first.labels = first.images[:1].repeat(500, 1, 1, 1), first.labels[:1].repeat(500)
     log_p, bias = first.model(first.images[:1] / 255).log_softmax(1)[0], list(first.network.extractor.parameters())[-1]
     exact = sum(each.exp().item() * torch.autograd.grad(each, bias, retain_graph=True)[0] ** 2 for each in log_p)
+    assert exact.max() > 1e-4  # far above the tolerance
     np.testing.assert_allclose(first.remember()[-1], exact, rtol=0.1, atol=1e-7)
 
     list(second.network.extractor.parameters())[-1].data += 2
@@ -146,6 +147,7 @@ def test_icarl_s_targets_and_dgr_s_weights():
     config, architecture = setting("icarl")
     first = icarl.DistilledTraining(CPU, (0, 0, ""), task(0, 1), config, architecture, 2, None)
     loop = icarl.DistilledTraining(CPU, (0, 1, ""), task(1, 2), config, architecture, 3, first.result())
+    loop.model.head.bias.data += 1  # at first it is a copy of its teacher, and either would do for the targets
     rows = torch.tensor([0, 59])
     images = loop.images[rows] / 255
     p, targets = loop.model(images).sigmoid(), torch.cat([first.model(images).sigmoid(), torch.tensor([[0], [1]])], 1)
@@ -180,8 +182,27 @@ def test_kcema_keeps_the_average_of_teacher_and_student():
 def test_the_instance_scenario_s_figures(reference):
     summary = reference("kcema").summary
     assert [len(row) for row in summary["accuracy_matrix"]] == [1, 1, 1] and not summary["task_ids"]
-    assert summary["promotion"] == summary["accuracy_matrix"][-1][0] - summary["accuracy_matrix"][0][0]
-    assert -1 <= summary["base_forgetting"] <= 1
+
+
+def test_base_forgetting_and_promotion_compare_the_first_phase_with_the_last(tmp_path, monkeypatch):
+    learn, phases, accuracies = kcema.KcEma.learn, [], []
+
+    def learn_and_test_on_the_base(self, task, work):
+        learn(self, task, work)
+        phases.append(task.train)
+        logits = self.classifier()(torch.tensor(phases[0].images) / 255)
+        accuracies.append(np.mean(logits.argmax(1).numpy() == phases[0].labels))
+
+    monkeypatch.setattr(kcema.KcEma, "learn", learn_and_test_on_the_base)
+    forgetful = tiny("kcema", "digits", average="none", finetune={"epochs": 1, "lr": 0.05})
+    summary = run(
+        forgetful, tmp_path, "method.train.mixed_precision=false", "method.finetune.mixed_precision=false"
+    ).summary
+    first, middle, last = accuracies
+    assert first > last + 0.05 and middle not in (first, last)  # so that a wrong sign or phase would show
+    assert summary["base_forgetting"] == pytest.approx(first - last)
+    (first_on_test,), _, (last_on_test,) = summary["accuracy_matrix"]
+    assert summary["promotion"] == last_on_test - first_on_test < 0
 
 
 def test_joint_bounds_finetune(tmp_path):

@@ -11,10 +11,12 @@ from distcl.arrays import weights_of
 from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.seed import expert
-from distcl.methods.seed.method import vote
+from distcl.methods.seed.method import Seed, vote
+from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import fold_batch_norm
 from distcl.models.gaussians import Gaussians, Scorer
+from distcl.randomness import numpy_rng
 from tests.helpers import CPU, log_of, run, state_of, tiny, weights
 
 
@@ -77,7 +79,9 @@ def test_only_the_chosen_expert_changes(choice, data, tmp_path):
     rows = [row for row in pq.read_table(tmp_path / "b/metrics.parquet").to_pylist() if row["task"] == 2]
     scores = [row["value"] for row in rows if row["name"] == "divergence"]
     (chosen,) = (int(row["value"]) for row in rows if row["unit"] == "selection")
-    assert chosen == {"divergence": np.argmax(scores), "round_robin": 0}.get(choice, chosen)
+    assert len(scores) == 2
+    drawn = numpy_rng(0, 2, "choice").integers(2)  # keyed by the seed and the task
+    assert chosen == {"divergence": np.argmax(scores), "round_robin": 0, "random": drawn}[choice]
     assert f"fine-tuning expert {chosen}" in log_of(tmp_path / "b")
     assert [weights(before)[f"network/{k}"] != weights(after)[f"network/{k}"] for k in range(2)] == [
         chosen == 0,
@@ -86,8 +90,29 @@ def test_only_the_chosen_expert_changes(choice, data, tmp_path):
     old, new = state_of(before), state_of(after)
     assert [len(new[f"gaussians/{k}"][0]) for k in range(2)] == [6, 4]
     np.testing.assert_array_equal(old[f"gaussians/{1 - chosen}"][1], new[f"gaussians/{1 - chosen}"][1][:-2])
-    for name in (name for name in old[f"network/{chosen}"] if "running" in name):
+    statistics = [name for name in old[f"network/{chosen}"] if "running" in name]
+    assert statistics
+    for name in statistics:
         np.testing.assert_array_equal(old[f"network/{chosen}"][name], new[f"network/{chosen}"][name])
+
+
+@pytest.mark.parametrize("choice", ["divergence", "round_robin", "random"])
+def test_each_rule_s_choices_over_many_tasks(choice):
+    config = load_config(tiny("seed", "digits", experts=3, choice=choice)).method
+    method = Seed(config, Inputs((1, 8, 8), (0.3,), (0.3,)), pool=None)
+
+    def choices(seed):
+        return [method._choose([1.0, 5.0, 2.0], Workspace(seed, task, None, 1)) for task in range(3, 303)]
+
+    chosen = choices(seed=0)
+    if choice == "divergence":
+        assert chosen == [1] * 300
+    elif choice == "round_robin":
+        assert chosen == [0, 1, 2] * 100
+    else:
+        np.testing.assert_allclose(np.bincount(chosen), [100, 100, 100], atol=30)
+        assert chosen == choices(seed=0)
+        assert chosen != choices(seed=1)
 
 
 def test_shared_stages_are_stored_once_and_never_change(data, reference, tmp_path):
