@@ -1,16 +1,19 @@
 """No worker code may assume the CPU."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import distcl
+from distcl.config import load_config
 from distcl.methods import METHODS
+from distcl.randomness import reseed
 from distcl.runtime.worker import Worker
 from distcl.training.loop import Loop
-from tests.helpers import digits, run, tiny
+from tests.helpers import digits, run, tiny, weights
 
-STEPS = {"restore", "select", "score", "know", "log_likelihoods", "sample", "logits", "features"}
+STEPS = {"restore", "select", "score", "know", "log_likelihoods", "sample", "logits", "features", "directions"}
 """The calls that repeat. The rest, once a task, read values, which `meta` tensors do not have."""
 VARIANTS = [
     *((method, {}) for method in METHODS),
@@ -21,6 +24,19 @@ VARIANTS = [
     ("esgr", {"balance": "v2", "generator": {"kind": "conv", "width": 4, "iterations": 3, "group": 2}}),
     ("esgr", {"generator": {"kind": "conditional", "width": 4, "iterations": 3}}),
     ("cleas", {"widths": [4, 4], "kernels": [3, 3], "grow_kernels": True, "head": [5]}),
+]
+CUDA = pytest.param(
+    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+)
+
+# First weights and the order of batches are the same on every device. A step's draws, such as dropout, are not.
+NEVER_DRAW = {"finetune", "joint", "lwf", "icarl", "fetril", "fecam", "dsal"}
+"""These agree between devices in every task. The others' later tasks draw, or make choices that rounding can turn."""
+DRAW_FROM_THE_START = {"esgr", "dgr", "il2a"}
+COMPARABLE = [
+    (method, keys)
+    for method, keys in VARIANTS
+    if method not in DRAW_FROM_THE_START and not keys.get("train", {}).get("augment")
 ]
 
 
@@ -34,7 +50,7 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
     for optimizer in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         monkeypatch.setattr(optimizer, "step", lambda self: None)  # the fused ones know no meta device
 
-    units, steps = {}, 0
+    units, steps, calls = {}, 0, 0
     for request in requests:
         if request.recipe:
             units[request.unit] = request.recipe[0](torch.device("meta"), *request.recipe[1])
@@ -45,24 +61,92 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
         for name, arguments in request.invocations:
             if name in STEPS:
                 getattr(unit, name)(*arguments)
-    assert steps
+                calls += 1
+    assert steps and calls
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.fixture
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def run_on(device, config, out, *overrides):
+    return run(config, out, f"cluster.gpus_per_worker={1 if device == 'cuda' else 0}", *overrides)
+
+
+def labels_of(result):
+    task = 0 if result.summary["task_ids"] else None
+    return np.array([each.label for each in distcl.load(result).predict(digits()[0], task)])
+
+
+def loss_curves(result):
+    curves = {}
+    for row in pq.read_table(f"{result.path}/metrics.parquet").to_pylist():
+        if row["name"] == "loss":
+            curves.setdefault((row["task"], row["unit"]), []).append(row["value"])
+    return curves
+
+
+def assert_trained_alike(actual, expected):
+    """Every loss is within 5% of its curve's peak, and nine labels in ten are the same."""
+    actual_curves, expected_curves = loss_curves(actual), loss_curves(expected)
+    assert expected_curves and actual_curves.keys() == expected_curves.keys()
+    for job, curve in expected_curves.items():
+        np.testing.assert_allclose(actual_curves[job], curve, atol=0.05 * np.abs(curve).max(), err_msg=str(job))
+    assert np.mean(labels_of(actual) == labels_of(expected)) > 0.9
+
+
+@pytest.mark.usefixtures("exact_convolutions")
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize(("method", "keys"), VARIANTS)
-def test_a_run_on_cuda_stops_resumes_and_agrees_with_the_cpu(method, keys, data, tmp_path, monkeypatch):
-    advance = Loop.advance
+def test_training_resumed_in_slices_equals_uninterrupted_training(method, keys, device, data, tmp_path, monkeypatch):
+    advance, resumed_at = Loop.advance, []
 
     def forget_and_advance(self, progress, seconds):
-        self.done = 0  # so that every slice starts from its saved progress
+        """Takes the shortest slice, and can only get it right by restoring the saved progress."""
+        if progress is not None:
+            resumed_at.append(self.done)
+            self.done = 0
+            for tensor in self.model.state_dict().values():
+                tensor.zero_()
+            for optimizer in self.optimizers:
+                optimizer.state.clear()
         return advance(self, progress, 0)
 
+    config = tiny(method, data, **keys)
+    uninterrupted = run_on(device, config, tmp_path / "uninterrupted")
     monkeypatch.setattr("distcl.training.loop.SYNC_STEPS", 2)
     monkeypatch.setattr(Loop, "advance", forget_and_advance)
-    result = run(tiny(method, data, **keys), tmp_path, "cluster.gpus_per_worker=1")
-    task = 0 if result.summary["task_ids"] else None
-    on_gpu = distcl.load(result).predict(digits()[0], task)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    on_cpu = distcl.load(result).predict(digits()[0], task)
-    assert np.mean([a.label == b.label for a, b in zip(on_gpu, on_cpu)]) > 0.97
+    resumed = run_on(device, config, tmp_path / "resumed")
+
+    assert resumed_at
+    assert_trained_alike(resumed, uninterrupted)
+    if device == "cpu":
+        assert weights(resumed) == weights(uninterrupted)
+    else:
+        labels_on_cuda = labels_of(resumed)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        assert np.mean(labels_of(resumed) == labels_on_cuda) > 0.97
+
+
+@pytest.mark.usefixtures("exact_convolutions")
+@pytest.mark.parametrize("device", ["cpu with other draws", CUDA])
+@pytest.mark.parametrize(("method", "keys"), COMPARABLE)
+def test_training_on_another_device_agrees_with_the_cpu(method, keys, device, data, tmp_path, monkeypatch):
+    """Without a GPU, this checks that what is compared does not depend on a device's random stream."""
+
+    def reseed_steps_differently(device, seed, task, unit, *step):
+        reseed(device, seed, task, unit, *(-1 - index for index in step))
+
+    config = tiny(method, data, **keys)
+    overrides = [] if method in NEVER_DRAW else ["scenario.tasks=1"]
+    for name, section in load_config(config).method:
+        if hasattr(section, "mixed_precision"):
+            overrides.append(f"method.{name}.mixed_precision=false")
+
+    on_cpu = run_on("cpu", config, tmp_path / "cpu", *overrides)
+    if device != "cuda":
+        monkeypatch.setattr("distcl.training.loop.reseed", reseed_steps_differently)
+    on_device = run_on(device, config, tmp_path / "other", *overrides)
+    assert_trained_alike(on_device, on_cpu)
