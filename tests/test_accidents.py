@@ -22,7 +22,7 @@ from distcl.models import pretrained
 from distcl.store.checkpoints import Checkpoints
 from distcl.store.files import Folder
 from distcl.store.folder import RunFolder
-from tests.helpers import ROOT, digits, log_of, needs_namespaces, run, tiny, update, wait_for, weights
+from tests.helpers import digits, log_of, needs_namespaces, run, tiny, update, wait_for, weights
 
 IMAGES, LABELS = digits()
 EVERY_STEP = "cluster.checkpoint_seconds=0"
@@ -219,7 +219,7 @@ def test_a_full_disk_and_a_read_only_one_give_a_message_and_the_run_resumes(data
         mount -o remount,rw,size=9m disk; "$0" -m distcl resume disk/run > /dev/full; echo status $?
         cp -r disk/run .
     """
-    command = [ROOT / "tests/bin/sealed", "sh", "-c", script, sys.executable]
+    command = ["unshare", "--mount", "sh", "-c", script, sys.executable]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout.split()[1::2] == ["1", "2", "1"] and "Traceback" not in done.stderr, done.stderr
     assert "resuming with 1 of 3" in done.stderr and weights(tmp_path / "run") == weights(reference("finetune"))

@@ -115,7 +115,9 @@ def test_exemplars_are_real_images_within_the_budget(budget, selection, data, tm
 
     def learn_and_count(self, *arguments):
         learn(self, *arguments)
-        counts.append(sum(len(tree["images"]) for name, tree in self.learned.items() if name.startswith("exemplars")))
+        counts.append(
+            sum(len(tree["images"]) for name, tree in self.state.model.items() if name.startswith("exemplars"))
+        )
 
     monkeypatch.setattr(driver.Driver, "learn", learn_and_count)
     state = state_of(run(tiny("esgr", data, exemplars=budget, selection=selection), tmp_path))

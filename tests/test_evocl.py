@@ -157,7 +157,7 @@ def test_resuming_after_a_snapshot(mutation, data, tmp_path, monkeypatch):
 def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_model(data, tmp_path):
     with pytest.raises(distcl.DistclError, match="task 1, generation 0"):
         run(tiny("evocl", data, mutation={"sigma": 1e35}), tmp_path)
-    assert distcl.load(tmp_path).classes == ["0", "1"]
+    assert state_of(tmp_path)["buffer"]["labels"].max() == 1
 
 
 @needs_data("mnist")

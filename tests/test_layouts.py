@@ -143,7 +143,15 @@ def test_an_update_refuses_near_names_unless_they_are_listed(inputs, tmp_path):
     assert "known classes: 1 (line)" in log_of(tmp_path / "second")
 
 
-@pytest.mark.parametrize("names", [("hot dog", "Hot_dog"), ("café", "cafe"), ("7", "007"), ("t-shirt", "tshirt")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("hot dog", "Hot_dog"),
+        ("café", "cafe"),
+        ("7", "007"),
+        ("t-shirt", "tshirt."),
+    ],
+)
 def test_near_names_within_one_data_set_are_refused(names, tmp_path):
     with pytest.raises(distcl.InputError, match="nearly the same name"):
         scenario(write_folders(tmp_path, IMAGES, np.array([*names, "x"])[LABELS]))
@@ -207,6 +215,7 @@ FORMS = {
         table(f, rows("{n},{label}", "id,target\n"), "train.csv"), sample_submission=rows("{n},0", "id,target\n")
     ),
     "pandas": lambda f: table(f, rows("{n},{n}.png,{label}.0", ",file,kind\n")),
+    "ids as floats, and remarks": lambda f: table(f, rows("{n}.0,{label},fine", "id,kind,Remarks\n")),
     "no header": lambda f: table(f, rows("images/{n}.png,{label}")),
     "a title and a total": lambda f: table(f, rows("{n}.png;{label}", "My photos;\n;\nphoto;kind\n") + "Total;30\n"),
     "another machine's paths": lambda f: table(f, rows("C:\\Users\\me\\Images\\{n}.PNG,{label}", "path,kind\n")),
@@ -272,6 +281,7 @@ BROKEN = {
     "line 2: the label is missing": lambda f: table(f, rows("{n}.png,{label}", "a,b\n0.png,#N/A\n")),
     "both '1' and '0'": lambda f: table(f, rows("{n}.png,{label}", "a,b\n0.png,1\n")),
     "more cells than the others": lambda f: table(f, rows("{n}.png,{label}", "a,b\n") + "0.png,1,2"),
+    "has images in images, but nothing": lambda f: table(f, ""),
     "has no labels among its columns": lambda f: table(f, rows("{n}.png,no. {n}", "file_name,text\n")),
     "which is .*split 'spare'": lambda f: table(f, rows("{n}.png,{label},train", "a,b,split\n0.png,0,spare\n")),
     "(?s)the table a.csv.*class folders": lambda f: beside(

@@ -43,7 +43,8 @@ def test_an_update_with_known_and_new_classes_needs_no_weights_file(photos, tmp_
     second = distcl.update(photos, tmp_path / "february", out=tmp_path / "b", progress=False)
     assert second.summary["classes"] == [*photos.summary["classes"], "4", "5"]
     third = distcl.update(second, tmp_path / "february", out=tmp_path / "c", progress=False)
-    assert state_of(third)["readout"]["counts"].tolist() == [22, 66, 22, 22, 44, 44]
+    first, once, twice = (state_of(each)["readout"]["counts"].tolist() for each in (photos, second, third))
+    assert np.subtract(twice, once).tolist() == [0, first[1], 0, 0, *once[4:]] and once[1] == 2 * first[1]
     assert distcl.evaluate(third, tmp_path / "february")["accuracy"] > 0.6
 
 
@@ -76,7 +77,7 @@ def test_each_image_is_embedded_once_even_if_the_run_is_stopped(data, trunk, tmp
     monkeypatch.setattr(pretrained.Embedder, "embed", counting)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("distcl.driver.Driver.learn", None)
-        run(tiny("seed", data, backbone="mlp", finetune={"epochs": 1}), tmp_path, *trunk)
+        run(tiny("seed", data, backbone="mlp", finetune={"epochs": 1}, train={"epochs": 20}), tmp_path, *trunk)
     assert distcl.resume(tmp_path, progress=False).summary["final_accuracy"] > 0.4
     assert sum(counts) == len(IMAGES)
 

@@ -64,7 +64,7 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def _skeleton(name: str) -> str:
-    name = name.strip()
+    name = name.strip().rstrip(".\0") or name
     if len(name) == 1:  # the letters of an alphabet differ in just these ways
         return name
     bare = re.sub("[\u0300-\u036f\u200b-\u200f\ufeff]", "", unicodedata.normalize("NFKD", name.casefold()))

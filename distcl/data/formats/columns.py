@@ -19,6 +19,7 @@ USUAL_NAMES = {
     "label": ("label", "labels", "class"),
 }
 SPLIT_NAMES = {"split", "set", "subset", "data set", "dataset", "partition", "usage"}
+REMARK_NAMES = {"remark", "note", "comment"}
 MISSING = {"", "#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null"}
 ROWS_TO_JUDGE_BY = 10
 """With fewer, a column of labels may have no repeats by chance."""
@@ -117,18 +118,17 @@ def _label_column(table: Table, asked: str) -> str:
 
 
 def _label_columns(table: Table) -> list[str]:
-    """Those that could hold classes: not the splits, and not ids or captions, which never repeat."""
+    """Those that could hold classes: not the splits or remarks, and not ids or captions, which never repeat."""
     if table.numbered:
         return list(table.numbered)
-    split, count = _split_column(table), len(table.rows)
-    return [
-        name
-        for name, values in table.columns.items()
-        if name.lower() in USUAL_NAMES["label"]
-        or (
-            name != split and not all(map(_is_missing, values)) and (count < ROWS_TO_JUDGE_BY or len({*values}) < count)
-        )
-    ]
+    split, fitting = _split_column(table), []
+    for name, values in table.columns.items():
+        repeats = len(values) < ROWS_TO_JUDGE_BY or len(set(values)) < len(values)
+        free_text = name.lower().removesuffix("s") in REMARK_NAMES and len(table.columns) > 1
+        possible = repeats and name != split and not free_text and not all(map(_is_missing, values))
+        if possible or name.lower() in USUAL_NAMES["label"]:
+            fitting.append(name)
+    return fitting
 
 
 def _split_column(table: Table) -> str | None:

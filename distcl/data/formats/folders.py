@@ -15,6 +15,7 @@ from distcl.errors import InputError
 
 NO_CLASS = {"unknown", "unlabeled", "unlabelled"}
 """What people call the one folder that they put unlabelled test images in, to please a loader."""
+CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "data"}
 
 
 @dataclass
@@ -61,7 +62,7 @@ def folder_readings(listing: Listing, images: list[File], expected: Collection[s
     for name, levels in layouts.items():
         if matches[name] == max(matches.values()):
             found = classes[name]
-            doubtful = not matches[name] and ((len(found) == 1 and not expected) or all(map(plain_split_of, found)))
+            doubtful = not matches[name] and ((len(found) == 1 and not expected) or all(map(_names_no_class, found)))
             about = f"class folders such as {'/'.join(levels[0][1].folders[0].parts)}/"
             readings.append(Reading(name, about, partial(_read, listing, levels, expected), doubtful))
     return readings
@@ -118,13 +119,17 @@ def _classes(levels: list[Level]) -> set[str]:
     return {each.name for _, level in levels for each in level.folders}
 
 
+def _names_no_class(name: str) -> bool:
+    return bool(plain_split_of(name)) or name.lower() in CONTAINERS
+
+
 def _read(listing: Listing, levels: list[Level], expected: Collection[str]) -> Content:
     _refuse_empty_classes(listing, levels)
     names = _classes(levels)
-    if all(plain_split_of(name) and name not in expected for name in names):
+    if all(_names_no_class(name) and name not in expected for name in names):
         raise InputError(
             f"{listing.path} has images in {' and '.join(sorted(names))}, but nothing gives their classes: sort them "
-            "into a folder for each class, or add a table of file names and labels"
+            "into a folder for each class, or add a table of file names and labels (CSV, TSV or JSON Lines)"
         )
     trained = _classes([level for level in levels if level[0] in ("train", None)])
     found: dict[tuple[str, str | None], list[tuple[File, str]]] = defaultdict(list)

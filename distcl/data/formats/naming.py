@@ -59,7 +59,7 @@ def data_sets(files: Iterable[File]) -> dict[str, list[File]]:
 
 def is_plain(name: str) -> bool:
     """Whether a name such as `x` or `images` says nothing of its own."""
-    return not _subject(name) and not split_of(name)
+    return bool(_words(name)) and not _subject(name) and not split_of(name)
 
 
 def _words(name: str) -> list[str]:

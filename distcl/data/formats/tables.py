@@ -1,6 +1,7 @@
 """Tables that name image files and give their labels."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -31,7 +32,7 @@ class Finder:
 
     def find(self, cell: str, table: File) -> list[File]:
         """More than one image means that the cell is ambiguous."""
-        parts = split_path(cell)
+        parts = split_path(re.sub(r"^(\d+)\.0$", r"\1", cell))  # an id that was saved as a float
         if not parts or "\0" in cell:
             return []
         from_table = split_path(os.path.normpath("/".join((*table.parts[:-1], *parts))))
