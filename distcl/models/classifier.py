@@ -16,12 +16,22 @@ BATCH_VALUES = 2**18
 """Pixel values in a batch at inference on a CPU: its activations then stay in the cache."""
 
 
+class Head(nn.Linear):
+    """Stays in float32 on a CPU, where bfloat16 would compile and keep 2 MB of kernels for each size that it has."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled("cpu"):
+            return super().forward(features)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(features.float())
+
+
 class Classifier(nn.Module):
     def __init__(self, architecture: Architecture, classes: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.extractor = architecture.build(final_relu=True)
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(architecture.latent, classes)
+        self.head = Head(architecture.latent, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.dropout(self.extractor(images)))

@@ -1,13 +1,20 @@
 """What runs on a worker: it keeps units, and calls their methods."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from distcl.errors import DistclError
+
 Invocation = tuple[str, tuple[Any, ...]]
 """A method's name and its arguments."""
+
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "64"}
+"""oneDNN, and torch's layer over it, each keep 1,024 compiled CPU kernels of up to 1 MB, one for each shape met.
+Tasks of unequal sizes keep bringing new shapes. These limits still hold all that a training step needs."""
 
 
 class Request(NamedTuple):
@@ -23,6 +30,8 @@ class Worker:
     def __init__(self, device: torch.device, cpus: int, fetch: Callable[[Any], Any] = lambda value: value) -> None:
         self.device, self.cpus, self.fetch = device, cpus, fetch
         self.units: dict[int, Any] = {}
+        for name, capacity in KERNEL_CACHES.items():
+            os.environ.setdefault(name, capacity)  # read when the first kernel is compiled
 
     def describe(self) -> str:
         device = "CPU"
@@ -31,6 +40,19 @@ class Worker:
         return f"{device}, pid {os.getpid()}"
 
     def run(self, request: Request) -> Any:
+        try:
+            return self._run(request)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_failed_allocation(error):
+                raise
+            where = "GPU memory" if isinstance(error, torch.OutOfMemoryError) else "memory"
+            amount = re.search(r"allocate ([\d.]+ \w+)", str(error))
+            asked = f" when it asked for {amount[1]}" if amount else ""
+            raise DistclError(
+                f"a worker ran out of {where}{asked}: lower the method's batch size or widths, or data.image_size"
+            ) from None
+
+    def _run(self, request: Request) -> Any:
         if torch.get_num_threads() != self.cpus:
             torch.set_num_threads(self.cpus)
         for unit in request.forget:
@@ -41,3 +63,9 @@ class Worker:
         for method, arguments in request.invocations:
             result = getattr(self.units[request.unit], method)(*map(self.fetch, arguments))
         return result
+
+
+def _is_failed_allocation(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    on_cpu = "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
