@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 ITERATIONS = 50
+BLOCK_VALUES = 2**22
+"""Logits computed at once, so that memory does not grow with images × classes."""
 
 
 def fit_head(features: Tensor, labels: Tensor, classes: int, penalty: float) -> tuple[Tensor, Tensor]:
@@ -22,11 +24,16 @@ def fit_head(features: Tensor, labels: Tensor, classes: int, penalty: float) -> 
     bias = features.new_zeros(classes, requires_grad=True)
     balance = 1 / torch.bincount(labels, minlength=classes).clamp(min=1)
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, line_search_fn="strong_wolfe")
+    rows, total = max(1, BLOCK_VALUES // classes), balance[labels].sum()
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        value = F.cross_entropy(F.linear(white, weight, bias), labels, balance) + penalty * weight.square().sum()
+        value = penalty * weight.square().sum()
         value.backward()
+        for block, wanted in zip(white.split(rows), labels.split(rows)):
+            part = F.cross_entropy(F.linear(block, weight, bias), wanted, balance) * (balance[wanted].sum() / total)
+            part.backward()
+            value = value.detach() + part.detach()
         return value
 
     optimizer.step(loss)

@@ -1,5 +1,7 @@
 """DS-AL: dual-stream analytic learning (Zhuang et al., AAAI 2024)."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -22,27 +24,43 @@ class DsalReadout(Readout[DsalConfig]):
         expand = self.memory.get("expand")
         if expand is None:
             expand = features.new_tensor(numpy_rng(*key, "expand").standard_normal((features.shape[1], size)))
-        expanded, targets = F.normalize(features) @ expand, F.one_hot(labels, classes).double()
-        main = self._regress("main", expanded.relu(), targets)
-        residue = targets - expanded.relu() @ main["weight"].float()
-        present = targets.amax(0)  # previous label cleansing: other classes' targets stay at zero
-        return {"expand": expand, "main": main, "second": self._regress("second", expanded.tanh(), residue * present)}
+        # X and T are the two streams' inputs and Y the one-hot labels, which are never built: XᵀX, XᵀY and so on.
+        xx, tt, tx = (features.new_zeros(size, size, dtype=torch.float64) for _ in range(3))
+        yx, yt = (features.new_zeros(classes, size, dtype=torch.float64) for _ in range(2))
+        for block, block_labels in zip(features.split(BLOCK), labels.split(BLOCK)):
+            expanded = F.normalize(block) @ expand
+            x, t = expanded.relu().double(), expanded.tanh().double()
+            xx.addmm_(x.T, x)
+            tt.addmm_(t.T, t)
+            tx.addmm_(t.T, x)
+            yx.index_add_(0, block_labels, x)
+            yt.index_add_(0, block_labels, t)
+        main = self._regress("main", xx, yx.T)
+        present = labels.bincount(minlength=classes) > 0  # previous label cleansing: other classes' targets stay at 0
+        residue = (yt.T - tx @ main["weight"]) * present
+        return {"expand": expand, "main": main, "second": self._regress("second", tt, residue)}
 
     def logits(self, features: Tensor) -> Tensor:
         expanded = F.normalize(features) @ self.memory["expand"]
-        main, second = (self.memory[stream]["weight"].float() for stream in ("main", "second"))
-        return SHARPNESS * (expanded.relu() @ main + self.config.compensation * expanded.tanh() @ second)
+        return torch.cat([expanded.relu(), expanded.tanh()], 1) @ self._weight
 
-    def _regress(self, stream: str, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """W ← W + (G + XᵀX)⁻¹ Xᵀ (Y − X W), which is ridge regression on all inputs so far."""
-        identity = torch.eye(inputs.shape[1], dtype=torch.float64, device=self.device)
-        known = self.memory.get(stream) or {"gram": self.config.ridge * identity, "weight": identity[:, :0]}
-        gram, weight = known["gram"], F.pad(known["weight"], (0, targets.shape[1] - known["weight"].shape[1]))
-        moments = torch.zeros_like(weight)
-        for block, wanted in zip(inputs.split(BLOCK), targets.split(BLOCK)):
-            x = block.double()
-            gram, moments = gram + x.T @ x, moments + x.T @ (wanted - x @ weight)
-        return {"gram": gram, "weight": weight + torch.cholesky_solve(moments, torch.linalg.cholesky(gram))}
+    @cached_property
+    def _weight(self) -> Tensor:
+        """[2 × expansion, classes]: both streams, as they count in the logits."""
+        main, second = (self.memory[stream]["weight"].float() for stream in ("main", "second"))
+        return torch.cat([main, self.config.compensation * second]).mul_(SHARPNESS)
+
+    def _regress(self, stream: str, xx: Tensor, xy: Tensor) -> dict[str, Tensor]:
+        """W ← W + (G + XᵀX)⁻¹ (XᵀY − XᵀX W), which is ridge regression on all inputs so far."""
+        if known := self.memory.get(stream):
+            gram, old = known["gram"] + xx, known["weight"]
+        else:
+            gram, old = xx.diagonal_scatter(xx.diagonal() + self.config.ridge), xy[:, :0]
+        errors = xy.clone()
+        errors[:, : old.shape[1]] -= xx @ old
+        weight = torch.cholesky_solve(errors, torch.linalg.cholesky(gram))
+        weight[:, : old.shape[1]] += old
+        return {"gram": gram, "weight": weight}
 
 
 class Dsal(FrozenFeatures[DsalConfig]):

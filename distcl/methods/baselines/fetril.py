@@ -19,7 +19,7 @@ def translate(old_means: Tensor, new_means: Tensor, new: list[Tensor]) -> list[T
 
 class FetrilReadout(Readout[FetrilConfig]):
     def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> Tree:
-        new = [features[labels == label] for label in labels.unique()]
+        new = list(features[labels.argsort(stable=True)].split(labels.unique(return_counts=True)[1].tolist()))
         means, rng = torch.stack([each.mean(0) for each in new]), numpy_rng(*key, "features")
         new = [each[rng.permutation(len(each))[: self.config.per_class]] for each in new]
         old_means = self.memory.get("means", means[:0])

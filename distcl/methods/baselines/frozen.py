@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcl.arrays import Tree, to_numpy, to_torch
+from distcl.arrays import Tree, map_leaves, to_torch
 from distcl.data.split import Split, Task
-from distcl.methods.base import in_shards
+from distcl.methods.base import SHARD, in_shards
 from distcl.methods.baselines.config import FrozenConfig
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
@@ -32,12 +32,17 @@ class Readout(Generic[ConfigT]):
     @abstractmethod
     def logits(self, features: Tensor) -> Tensor: ...
 
+    def rows_at_once(self) -> int:
+        return SHARD
+
     def learn(self, data: Split, classes: int, key: Key) -> Tree:
         features, labels = to_torch([data.images, data.labels], self.device)
-        return to_numpy(self.fit(features, labels, classes, key))
+        memory = self.fit(features, labels, classes, key)
+        return map_leaves(lambda tensor: tensor.contiguous().cpu().numpy(), memory)  # no copy: nothing changes it
 
     def score(self, data: Split) -> np.ndarray:
-        return to_numpy(self.logits(to_torch(data.images, self.device)))
+        blocks = to_torch(data.images, self.device).split(self.rows_at_once())
+        return torch.cat([self.logits(block) for block in blocks]).cpu().numpy()
 
 
 class FrozenFeatures(SingleNetwork[ConfigT]):
