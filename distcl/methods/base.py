@@ -2,15 +2,18 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from distcl import memory
 from distcl.arrays import Tree, count_bytes, count_parameters
 from distcl.data.split import Inputs, Split, Task
 from distcl.errors import InputError
+from distcl.methods.footprint import Need, Scale
 from distcl.methods.workspace import Workspace
 from distcl.plugins import import_own
 from distcl.runtime.pool import Pool, Unit
@@ -39,6 +42,20 @@ class Method(ABC, Generic[ConfigT]):
         self.borrowed: dict[str, Tree] = {}
         """The state of the run that the config's `loan` names."""
         self._hosted: dict[str, tuple[Tree, Unit]] = {}
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        """The peaks in the method's use of memory. They follow from `config` and `inputs.shape` alone."""
+        return iter(())
+
+    def check_memory(self, classes: int, images: int, on_this_machine: bool, new_classes: int | None = None) -> None:
+        """Raises `InputError` if the settings cannot fit in memory, before anything is allocated.
+
+        There are `classes` at the run's end, and at most `images` and `new_classes` in a task. What the workers
+        hold counts only if they compute in the RAM of this machine.
+        """
+        scale = Scale(classes, images, new_classes or 1, images // (new_classes or classes))
+        for need in self.needs(scale):
+            memory.require(need.size(on_this_machine), need.what, f"lower {need.keys}")
 
     def prepare(self, task: Task, work: Workspace) -> None:
         """May start work for a later task. Called for each of them, before every `learn`."""

@@ -1,5 +1,6 @@
 """The common ground of methods whose model is one classifier."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from distcl.arrays import Tree, Weights, to_numpy, weights_of
 from distcl.data.split import Split, Task
 from distcl.methods.base import Method, in_shards
+from distcl.methods.footprint import Need, Scale, training_needs
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import Classifier, infer, place
@@ -109,6 +111,13 @@ class LessonMethod(SingleNetwork[ConfigT]):
     """A method that is nothing but its `lesson`."""
 
     lesson: ClassVar[type[Lesson[Any]]]
+    views: ClassVar[int] = 1
+    """Images that the lesson's loss makes of each one in a batch."""
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from training_needs(self.config, self.inputs, scale.classes, scale.images, "train", self.views)
+        if scale.old_classes and hasattr(self.config, "finetune"):
+            yield from training_needs(self.config, self.inputs, scale.classes, scale.images, "finetune", self.views)
 
     def learn(self, task: Task, work: Workspace) -> None:
         arguments = self.config, self.architecture, task.train, list(self.tasks), dict(self.state)

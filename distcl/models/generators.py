@@ -31,7 +31,7 @@ class GroupedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups, 1, outputs))
 
     def forward(self, values: Tensor) -> Tensor:
-        grouped = values.reshape(len(values), len(self.weight), -1).transpose(0, 1)
+        grouped = values.flatten(1).unflatten(1, self.weight.shape[:2]).transpose(0, 1)
         return torch.baddbmm(self.bias, grouped, self.weight).transpose(0, 1).flatten(1)
 
 

@@ -1,5 +1,6 @@
 """DS-AL: dual-stream analytic learning (Zhuang et al., AAAI 2024)."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from distcl.arrays import Tree
 from distcl.methods.baselines.config import DsalConfig
 from distcl.methods.baselines.frozen import FrozenFeatures, Readout
+from distcl.methods.footprint import DOUBLE, FLOAT, Need, Scale
 from distcl.randomness import Key, numpy_rng
 
 SHARPNESS = 10
@@ -65,3 +67,9 @@ class DsalReadout(Readout[DsalConfig]):
 
 class Dsal(FrozenFeatures[DsalConfig]):
     readout = DsalReadout
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from super().needs(scale)
+        size = self.config.expansion
+        expand, stream = FLOAT * self.feature_size * size, DOUBLE * size * (size + scale.classes)
+        yield Need("the regressions", f"method.expansion or {self.feature_key}", expand + 2 * stream, 4 * stream)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from distcl.arrays import Tree
 from distcl.methods.baselines.config import FecamConfig
 from distcl.methods.baselines.frozen import FrozenFeatures, Readout
+from distcl.methods.footprint import DOUBLE, FLOAT, Need, Scale
 from distcl.randomness import Key
 
 BLOCK_VALUES = 2**20
@@ -135,3 +136,10 @@ def _matrices_at_once(size: int) -> int:
 
 class Fecam(FrozenFeatures[FecamConfig]):
     readout = FecamReadout
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from super().needs(scale)
+        common, entries = self.config.covariance == "common", self.feature_size**2
+        scatters = FLOAT * entries * (1 if common else scale.classes)
+        keys = self.feature_key if common else f"{self.feature_key}, or set method.covariance=common"
+        yield Need("the covariances and their inverses", keys, scatters, 2 * scatters + 2 * DOUBLE * entries)

@@ -1,5 +1,7 @@
 """FeTrIL: feature translation (Petit et al., WACV 2023), with a logistic head."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from distcl.arrays import Tree
 from distcl.methods.baselines.config import FetrilConfig
 from distcl.methods.baselines.frozen import FrozenFeatures, Readout
+from distcl.methods.footprint import Need, Scale, head_fit_bytes
 from distcl.models.linear import fit_head
 from distcl.randomness import Key, numpy_rng
 
@@ -34,3 +37,9 @@ class FetrilReadout(Readout[FetrilConfig]):
 
 class Fetril(FrozenFeatures[FetrilConfig]):
     readout = FetrilReadout
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from super().needs(scale)
+        rows = scale.classes * min(self.config.per_class, scale.class_images)
+        keys = f"{self.feature_key} or method.per_class"
+        yield Need("fitting the head", keys, working=head_fit_bytes(rows, self.feature_size))

@@ -1,6 +1,7 @@
 """What FeTrIL, FeCAM and DS-AL share: an extractor that never changes after the first task, and a readout."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from distcl.arrays import Tree, map_leaves, to_torch
 from distcl.data.split import Split, Task
 from distcl.methods.base import SHARD, in_shards
 from distcl.methods.baselines.config import FrozenConfig
+from distcl.methods.footprint import FLOAT, Need, Scale, training_needs
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
 from distcl.models.classifier import Pipeline
@@ -49,6 +51,21 @@ class FrozenFeatures(SingleNetwork[ConfigT]):
     """Its state is the `readout` and, unless the features are pretrained, the first task's `network`."""
 
     readout: ClassVar[type[Readout[Any]]]
+
+    @property
+    def feature_size(self) -> int:
+        return self.inputs.shape[0] if self.config.pretrained else self.config.latent
+
+    @property
+    def feature_key(self) -> str:
+        """What sets `feature_size`, for messages."""
+        return "the width of method.pretrained" if self.config.pretrained else "method.latent"
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        if not self.config.pretrained:
+            yield from training_needs(self.config, self.inputs, scale.new_classes, scale.images)
+        features = FLOAT * scale.images * self.feature_size
+        yield Need("a task's features", self.feature_key, features, 2 * features)
 
     def learn(self, task: Task, work: Workspace) -> None:
         if not (self.tasks or self.config.pretrained):

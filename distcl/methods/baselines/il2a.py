@@ -1,12 +1,14 @@
 """IL2A: class and semantic augmentation (Zhu et al., NeurIPS 2021)."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from distcl.methods.baselines.config import Il2aConfig
 from distcl.methods.baselines.prototypes import PrototypeLesson
+from distcl.methods.footprint import FLOAT, Need, Scale
 from distcl.methods.single_network import LessonMethod
 
 
@@ -39,3 +41,15 @@ class Il2aLesson(PrototypeLesson[Il2aConfig]):
 
 class Il2a(LessonMethod[Il2aConfig]):
     lesson = Il2aLesson
+    views = 2
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from super().needs(scale)
+        latent, pairs = self.config.latent, math.comb(scale.new_classes, 2)
+        covariances = FLOAT * scale.classes * latent**2
+        yield Need("the classes' covariances", "method.latent", covariances, covariances)
+        head, logits = FLOAT * pairs * latent, FLOAT * pairs * min(self.config.train.batch_size, scale.images)
+        keys = "method.latent, or the classes in a task (with more scenario.tasks)"
+        yield Need("an output for each pair of a task's classes", keys, 2 * head, 3 * (head + logits))
+        differences = FLOAT * scale.old_classes * scale.classes * latent
+        yield Need("the margins between all pairs of classes", "method.latent", working=3 * differences)

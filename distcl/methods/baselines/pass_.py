@@ -29,3 +29,4 @@ class PassLesson(PrototypeLesson[PassConfig]):
 
 class Pass(LessonMethod[PassConfig]):
     lesson = PassLesson
+    views = 4

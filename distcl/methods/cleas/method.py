@@ -1,6 +1,7 @@
 """A task of CLEAS, from the driver: search, then commit the winner."""
 
 import logging
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -11,9 +12,11 @@ from distcl.data.split import Split, Task
 from distcl.methods.base import Method, in_shards
 from distcl.methods.cleas.config import CleasConfig
 from distcl.methods.cleas.controller import UNUSABLE, search
+from distcl.methods.cleas.needs import cleas_needs
 from distcl.methods.cleas.network import Candidate, Choice, Shared
 from distcl.methods.cleas.rollouts import Numbered, Rollouts, Winner
 from distcl.methods.cleas.trained import Trained
+from distcl.methods.footprint import Need, Scale
 from distcl.methods.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -21,6 +24,9 @@ log = logging.getLogger(__name__)
 
 class Cleas(Method[CleasConfig]):
     """`network/TASK` holds what that task added, and is never replaced."""
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        return cleas_needs(self.config, self.inputs.shape, scale)
 
     def learn(self, task: Task, work: Workspace) -> None:
         shared = Shared(self.config, self.inputs.shape)

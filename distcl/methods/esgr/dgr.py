@@ -1,5 +1,6 @@
 """Deep generative replay (Shin et al., NeurIPS 2017), as ESGR's supplement ran it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from distcl.data.split import Split, Task
 from distcl.methods.esgr.config import DgrConfig
 from distcl.methods.esgr.exemplars import real_images
 from distcl.methods.esgr.gan import GanTraining, Sampler
+from distcl.methods.esgr.needs import classifier_needs, generator_needs
+from distcl.methods.footprint import Need, Scale
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
 from distcl.randomness import Key
@@ -28,6 +31,10 @@ class WeightedTraining(ClassifierTraining):
 
 class Dgr(SingleNetwork[DgrConfig]):
     """Its state is the `network`, `generator TASK`, and `sizes`: how many images stand for each task."""
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from classifier_needs(self.config, self.inputs, scale, replays=True)
+        yield from generator_needs(self.config.generator, self.inputs.shape, classes=1, kept=1)
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, sizes = self.config, self.state.get("sizes", [])

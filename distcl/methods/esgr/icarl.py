@@ -1,5 +1,7 @@
 """iCaRL (Rebuffi et al., CVPR 2017)."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from distcl.arrays import Weights
 from distcl.data.split import Split, Task
 from distcl.methods.esgr.config import IcarlConfig
 from distcl.methods.esgr.exemplars import exemplars_of, keep_exemplars, real_images
+from distcl.methods.esgr.needs import classifier_needs
+from distcl.methods.footprint import Need, Scale
 from distcl.methods.single_network import SingleNetwork, TrainedClassifier
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
@@ -48,6 +52,9 @@ class DistilledTraining(ClassifierTraining):
 
 class Icarl(SingleNetwork[IcarlConfig]):
     """Its state is the `network`, `exemplars/LABEL` and their `means`."""
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        return classifier_needs(self.config, self.inputs, scale, replays=False)
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, seen = self.config, task.classes.stop

@@ -1,12 +1,16 @@
 """ESGR from the driver: generators in the background, the replay mix, and exemplars."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from distcl.data.split import Split, Task
 from distcl.methods.esgr.config import EsgrConfig
 from distcl.methods.esgr.exemplars import exemplars_of, keep_exemplars
 from distcl.methods.esgr.gan import Sampler, training_for
+from distcl.methods.esgr.needs import classifier_needs, generator_needs
 from distcl.methods.esgr.replay import PooledTraining, new_portion, old_portion
+from distcl.methods.footprint import Need, Scale
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
 from distcl.randomness import Key, numpy_rng
@@ -18,6 +22,13 @@ SHOWN = 16
 
 class Esgr(SingleNetwork[EsgrConfig]):
     """Its state is the `network`, `exemplars/LABEL`, and `generator LABEL` for each group's first class."""
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        yield from classifier_needs(self.config, self.inputs, scale, replays=True)
+        if groups := self._groups(range(scale.new_classes)):
+            size = len(groups[0])
+            kept = 1 if self.config.generator.kind == "conditional" else scale.classes // size
+            yield from generator_needs(self.config.generator, self.inputs.shape, size, kept)
 
     def prepare(self, task: Task, work: Workspace) -> None:
         for group in self._groups(task.classes):

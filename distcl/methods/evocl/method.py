@@ -1,5 +1,7 @@
 """A task of EvoCL, from the driver."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import nn
@@ -12,7 +14,9 @@ from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.descent import Descent
 from distcl.methods.evocl.evolution import evolve
 from distcl.methods.evocl.individual import FirstTask, Individual
+from distcl.methods.evocl.needs import evocl_needs
 from distcl.methods.evocl.population import Population
+from distcl.methods.footprint import Need, Scale
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
@@ -33,6 +37,9 @@ class EvoCL(Method[EvoCLConfig]):
     @property
     def architecture(self) -> Architecture:
         return Architecture.of(self.config, self.inputs)
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        return evocl_needs(self.config, self.inputs, scale)
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, previous = self.config, self.state.get("network")

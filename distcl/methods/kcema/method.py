@@ -1,6 +1,7 @@
 """A phase of KC-EMA: a student learns from labels and the teacher, and is merged into it."""
 
 import copy
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 from distcl.arrays import Tree, Weights, weights_of
 from distcl.data.split import Split, Task
+from distcl.methods.footprint import FLOAT, Need, Scale, training_needs
 from distcl.methods.kcema.config import KcEmaConfig
 from distcl.methods.single_network import SingleNetwork
 from distcl.methods.workspace import Workspace
@@ -85,6 +87,11 @@ def teacher_share(config: KcEmaConfig, epoch: int) -> float:
 
 
 class KcEma(SingleNetwork[KcEmaConfig]):
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        for key in ("train", "finetune"):
+            yield from training_needs(self.config, self.inputs, scale.classes, scale.images, key)
+        yield Need("each epoch's accuracies", "method.finetune.epochs", 2 * FLOAT * self.config.finetune.epochs)
+
     def learn(self, task: Task, work: Workspace) -> None:
         if not self.tasks:
             arguments = task.train, self.config.train, self.architecture, task.classes.stop, None

@@ -1,7 +1,7 @@
 """SEED from the driver: which expert learns a task, and the ensemble's vote."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from distcl.arrays import Weights
 from distcl.data.split import Split, Task
 from distcl.errors import InputError
 from distcl.methods.base import Method
+from distcl.methods.footprint import DOUBLE, FLOAT, Need, Scale, training_needs
 from distcl.methods.seed.config import SeedConfig
 from distcl.methods.seed.expert import Blueprint, Expert, ExpertTraining
 from distcl.methods.workspace import Workspace
@@ -36,6 +37,14 @@ class Seed(Method[SeedConfig]):
         if self.config.shared > most:
             raise InputError(f"method.shared: this {self.config.backbone} can share {most} stages at most")
         return Blueprint(self.config, architecture)
+
+    def needs(self, scale: Scale) -> Iterator[Need]:
+        config = self.config
+        yield from training_needs(config, self.inputs, scale.new_classes, scale.images)
+        if scale.classes > config.experts * scale.new_classes:
+            yield from training_needs(config, self.inputs, scale.new_classes, scale.images, "finetune")
+        entries = scale.classes * config.latent**2  # the first expert's alone; it whitens them in float64
+        yield Need("the classes' Gaussians", "method.latent", FLOAT * entries, (FLOAT + 3 * DOUBLE) * entries)
 
     def prepare(self, task: Task, work: Workspace) -> None:
         if self.tasks and task.index < self.config.experts:  # these depend on the first expert alone

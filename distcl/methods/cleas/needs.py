@@ -1,0 +1,45 @@
+"""The memory that CLEAS takes: the first task's network, a group of candidates, and the controller."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+from distcl.data.split import Shape
+from distcl.methods.cleas.config import CleasConfig
+from distcl.methods.footprint import FLOAT, Need, Scale
+
+LSTM_GATES = 4
+
+
+def cleas_needs(config: CleasConfig, shape: Shape, scale: Scale) -> Iterator[Need]:
+    batch = min(config.batch_size, scale.images)
+    weights, activations = _size(config, shape, config.widths, scale.new_classes)
+    keys = "method.widths, method.kernels, method.head or data.image_size"
+    yield Need("training the network", keys, 3 * weights, 5 * weights)  # its start, gradients and Adam's moments
+    yield Need("a training step", f"method.batch_size, {keys}", working=2 * weights + batch * activations)
+
+    # At first the controller takes every other neuron. Only weights that touch a new one are trained.
+    rollouts = min(config.rollouts, config.candidates)
+    weights, activations = _size(config, shape, [(w + config.new) // 2 for w in config.widths], scale.new_classes)
+    trained, _ = _size(config, shape, [config.new // 2] * len(config.widths), scale.new_classes)
+    group = min(config.group, rollouts) * (2 * weights + 3 * trained + batch * activations)
+    yield Need("a group of candidates", "method.group, method.new, method.widths or method.batch_size", working=group)
+
+    neurons, hidden = sum(width + config.new for width in config.widths), config.controller.hidden
+    controller = config.rollouts * neurons + LSTM_GATES * hidden**2
+    if config.controller.kind != "random":
+        controller += LSTM_GATES * hidden * rollouts * neurons
+    keys = "method.controller.hidden, method.rollouts, method.new or method.widths"
+    yield Need("the controller", keys, FLOAT * controller)
+
+
+def _size(config: CleasConfig, shape: Shape, widths: list[int], classes: int) -> tuple[int, int]:
+    """The bytes of a network's weights, and of one image's activations."""
+    inputs, rows, columns = shape if config.kernels else (math.prod(shape), 1, 1)
+    weights, activations = 0, math.prod(shape)
+    for width, kernel in zip(widths, config.kernels or [1] * len(widths)):
+        weights += inputs * width * kernel**2
+        activations += 2 * width * rows * columns
+        inputs, rows, columns = width, (rows + 1) // 2, (columns + 1) // 2
+    weights += sum(a * b for a, b in pairwise([inputs * rows * columns, *config.head, classes]))
+    return FLOAT * weights, FLOAT * (activations + sum(config.head))
