@@ -89,7 +89,7 @@ def test_a_huge_setting_is_refused_by_its_key(name, setting, value, absurd):
         ("il2a", [], {"classes": 10_000, "images": 50_000, "new_classes": 10}, "pairs of classes"),
         ("fetril", ["per_class=100000"], {"classes": 1000, "images": 200_000}, "per_class"),
         ("cleas", ["kernels=[3,3]", "batch_size=300"], {"shape": (3, 512, 512)}, "batch_size"),
-        ("cleas", ["widths=[1000,1000]", "group=5000", "rollouts=5000", "candidates=5000"], {}, "group"),
+        ("cleas", ["widths=[2000,2000]", "group=1000", "rollouts=1000", "candidates=1000"], {}, "group"),
         ("evocl", ["chunk=100000", "offspring=100000"], {}, "chunk"),
         ("evocl", ["parents=1024", "widths=[8000]", "mutation.steer=false"], {"shape": (1, 16, 16)}, "parents"),
     ],
