@@ -1,6 +1,7 @@
 """Takes a run to its task loop: checks that it can work, reads its data, and starts its workers."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +17,11 @@ from distcl.data.split import Inputs, Shape
 from distcl.driver import Driver
 from distcl.embedding import embed
 from distcl.errors import InputError
-from distcl.methods.base import TRUNK
-from distcl.runtime.connect import open_pool
+from distcl.methods.base import TRUNK, create_method
+from distcl.runtime.connect import computes_here, inline_pool, open_pool
 from distcl.runtime.inline import threads
 from distcl.runtime.pool import Pool
-from distcl.settings import TrunkConfig
+from distcl.settings import ClusterConfig, TrunkConfig
 from distcl.state import Record, State, starting_state
 from distcl.store.checkpoints import Checkpoints, DamagedError
 from distcl.store.folder import RunFolder
@@ -109,7 +110,16 @@ def _reading(
 
 
 def _check_method_s_memory(config: Config, plan: Plan, shape: Shape, address: str | None) -> None:
-    pass
+    """Before the data is decoded, so its statistics are stand-ins, and the hold-outs are taken at their mean."""
+    channels = shape[0]
+    method = create_method(
+        config.method, Inputs(shape, (0.0,) * channels, (1.0,) * channels), inline_pool(ClusterConfig())
+    )
+    shares = plan.shares
+    images = max(sum(len(each.rows) for each in task) for task in plan.training_selections)
+    learned = math.ceil(images * (1 - shares.test) * (1 - shares.validation))
+    new_classes = max(map(len, plan.groups))
+    method.check_memory(len(plan.classes), learned, computes_here(config.cluster, address), new_classes)
 
 
 def _blank_state(model: dict[str, Tree], frame: Frame, scenario: Scenario) -> State:

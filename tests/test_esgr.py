@@ -13,7 +13,8 @@ from distcl.methods.esgr.exemplars import herd
 from distcl.methods.esgr.replay import PooledTraining, new_portion, old_portion
 from distcl.models import generators
 from distcl.reporting.metrics import class_figures
-from tests.helpers import CPU, digits, run, state_of, tiny, weights
+from distcl.store.checkpoints import section
+from tests.helpers import CPU, digits, run, scenario, state_of, tiny, weights
 
 
 def published(**keys):
@@ -115,13 +116,12 @@ def test_exemplars_are_real_images_within_the_budget(budget, selection, data, tm
 
     def learn_and_count(self, *arguments):
         learn(self, *arguments)
-        counts.append(
-            sum(len(tree["images"]) for name, tree in self.state.model.items() if name.startswith("exemplars"))
-        )
+        counts.append(sum(len(each["images"]) for each in section(self.state.model, "exemplars").values()))
 
     monkeypatch.setattr(driver.Driver, "learn", learn_and_count)
     state = state_of(run(tiny("esgr", data, exemplars=budget, selection=selection), tmp_path))
-    assert counts == [classes * min(22, budget // classes) for classes in (2, 4, 6)]
+    learned = np.bincount(scenario(data).tasks[0].train.labels)
+    assert counts == [learned[:classes].clip(max=budget // classes).sum() for classes in (2, 4, 6)]
     images, labels = digits()
     assert {x.tobytes() for x in state["exemplars/1"]["images"]} <= {x.tobytes() for x in images[labels == 1]}
 

@@ -92,6 +92,14 @@ class Plan:
             )
 
     @property
+    def shares(self) -> holdouts.Shares:
+        """What is held out of the source's training split."""
+        given = self.source.splits
+        return holdouts.Shares(
+            0 if "test" in given else self.data.test, 0 if "validation" in given else self.data.validation
+        )
+
+    @property
     def selections(self) -> list[Selection]:
         """For each class at hand, its images in each split that the source has."""
         splits = self.source.splits.values()
@@ -146,10 +154,7 @@ class Plan:
         self, label: int, given: dict[str, Images], by_content: bool, limit: float
     ) -> tuple[list[Images], float]:
         """A class's images for training, validation and test, and its next limit."""
-        pool = given["train"]
-        shares = holdouts.Shares(
-            0 if "test" in given else self.data.test, 0 if "validation" in given else self.data.validation
-        )
+        pool, shares = given["train"], self.shares
         if by_content:
             rows, limit = holdouts.by_content(pool.digests, shares, self.seed, limit)
             given = {split: images.take(np.argsort(images.digests, kind="stable")) for split, images in given.items()}

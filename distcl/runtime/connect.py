@@ -29,6 +29,11 @@ def inline_pool(config: ClusterConfig) -> Pool:
     return Pool(InlineBackend(device, config.cpus_per_worker))
 
 
+def computes_here(config: ClusterConfig, address: str | None) -> bool:
+    """Whether the workers will compute in this machine's RAM, and not on GPUs or on other nodes."""
+    return _is_private(address) and (config.gpus_per_worker == 0 or not torch.cuda.is_available())
+
+
 @contextmanager
 def open_pool(
     config: ClusterConfig, units: int, address: str | None = None, modules: Sequence[str] = ()
@@ -63,7 +68,7 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
         yield Capacity(_alive())
         return
     try:
-        private = address is None or PRIVATE_CLUSTER.keys() <= os.environ.keys()
+        private = _is_private(address)
         # Ray puts the current folder first on its workers' path, and that folder may be somebody's run.
         harmless = Path(distcl.__file__).parent.parent if private else Path(os.sep)
         with keeping_sigterm(), chdir(Path.cwd() if modules else harmless):
@@ -81,6 +86,11 @@ def current_address() -> str:
     import ray
 
     return str(ray.get_runtime_context().gcs_address)
+
+
+def _is_private(address: str | None) -> bool:
+    """A sweep's runs get the address of the sweep's own Ray."""
+    return address is None or PRIVATE_CLUSTER.keys() <= os.environ.keys()
 
 
 def _alive() -> list[Node]:
