@@ -16,7 +16,16 @@ from benchmarks.experiments import EXPERIMENTS
 from distcl.config import load_config
 from distcl.store.folder import RunFolder
 
-LEFT_OUT = ("classes", "data_hash", "confusion", "confusion_matrix", "format", "test_images", "accuracy_matrix")
+LEFT_OUT = (
+    "classes",
+    "data_hash",
+    "confusion",
+    "confusion_matrix",
+    "format",
+    "test_images",
+    "model_hash",
+    "accuracy_matrix",
+)
 
 
 def essence(config):

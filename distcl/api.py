@@ -20,18 +20,16 @@ from distcl.plugins import require
 from distcl.reporting.compare import Comparison, Entry
 from distcl.reporting.console import logging_to, showing_progress
 from distcl.reporting.outputs import check_output, write_output
-from distcl.settings import ClusterConfig
+from distcl.settings import READING_KEYS, ClusterConfig
 from distcl.signals import interrupting_on_sigterm
 from distcl.store.files import Folder, Location
-from distcl.store.folder import RunFolder
+from distcl.store.folder import FINDING_KEYS, RunFolder
 
 if TYPE_CHECKING:
     from distcl.model import Input, Model, Prediction
 
 log = logging.getLogger(__name__)
 
-READING_KEYS = ("layout", "image_column", "label_column")
-"""The keys of `data` that only say how to read a path."""
 FIXED_KEYS = ("seed", "data.image_size", "data.fit", "scenario.kind", "method.name")
 """With the method's own `fixed` keys, those that an update cannot change."""
 
@@ -86,17 +84,18 @@ def resume(
 ) -> Run | Sweep:
     """Finishes an interrupted run or sweep, or repairs a damaged one.
 
-    Only `cluster` keys may change, and `data.source` if the same data has moved.
+    Only `cluster` keys may change, and those that say where the same data now is and how to read it.
     """
-    folder, changes = RunFolder(path), _only(overrides, "when a run resumes", "data.source")
+    folder, changes = RunFolder(path), _only(overrides, "when a run resumes", FINDING_KEYS)
     if "data.source" in changes:
         changes["data.source"] = locate(changes["data.source"])
     if folder.has("sweep.json"):
         return _sweep(Folder(path), changes, address, progress, trust_code)
     if folder.is_finished():
+        folder.described_config()  # it must open, too
         return Run(folder.location, folder.summary())
     config = folder.config(changes, trust_code=trust_code)
-    folder.refuse_edits(config)
+    folder.refuse_edits(config, trust_code)
     folder.make("checkpoints")
     with folder.locked():
         return _execute(config, folder, address, progress)
@@ -115,7 +114,7 @@ def update(
     """Learns `data` as one more task, into a new run. The run at `path` is only read."""
     source, target = RunFolder(path), RunFolder(out)
     old = source.config(trust_code=trust_code)
-    source.refuse_edits(old)
+    source.refuse_edits(old, trust_code)
     if old.method.sees_old_data:
         raise InputError(f"{old.method.name} needs the old data, so it cannot be updated")
     if f"{target.root}/".startswith(f"{source.root}/") and target.root != source.root:
@@ -184,9 +183,10 @@ def evaluate(
 
     `overrides`: `data.layout`, the columns, and `cluster` keys.
     """
-    changes = {"data.layout": ""} | _only(overrides, "for a stored model", *(f"data.{key}" for key in READING_KEYS))
+    changes = _only(overrides, "for a stored model", READING_KEYS)
     with _opened(path, address, changes, trust_code) as model:
-        return model.evaluate(data, task, **model.config.data.model_dump(include=set(READING_KEYS)))
+        keys = {key: getattr(model.config.data, key) for key in READING_KEYS if f"data.{key}" in changes}
+        return model.evaluate(data, task, **keys)
 
 
 def export(path: Location, output: Location, *, task: int | None = None, trust_code: bool = False) -> None:
@@ -211,9 +211,9 @@ def report(paths: Location | Sequence[Location], output: Location | None = None)
     return comparison
 
 
-def _only(overrides: Overrides, when: str, *keys: str) -> dict[str, Any]:
-    """The overrides, if all are among `keys` or in the `cluster` section."""
-    changes = parse_overrides(overrides)
+def _only(overrides: Overrides, when: str, data_keys: Sequence[str] = ()) -> dict[str, Any]:
+    """The overrides, if all are in the `cluster` section or among these keys of the `data` section."""
+    changes, keys = parse_overrides(overrides), [f"data.{key}" for key in data_keys]
     for key in changes:
         if key not in keys and key.split(".")[0] != "cluster":
             raise InputError(f"{key}: only {', '.join(['cluster.* keys', *keys])} can change {when}")
@@ -255,8 +255,7 @@ def _opened(path: Location, address: str | None, changes: dict[str, Any], trust_
 def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progress: bool, trust_code: bool) -> Sweep:
     members = sweeps.members_of(folder, changes, trust_code)
     options = ["--trust-code"] if trust_code else []
-    if "data.source" in changes:
-        options.append(f"data.source={changes['data.source']}")
+    options += [f"{key}={value}" for key, value in changes.items() if key.startswith("data.")]
     with folder.locked(), _logged(folder, progress):
         failures = sweeps.finish(folder, members, address, options)
         comparison = _compare([folder.location])

@@ -3,9 +3,9 @@
 import copy
 import os
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import Field, SerializeAsAny, ValidationError
@@ -27,6 +27,10 @@ from distcl.settings import (
 
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+
+
+Code = Literal["import", "refuse", "skip"]
+"""What to do about a module that a config names. `skip` leaves the keys of a user's own method unchecked."""
 
 
 class Config(Section):
@@ -59,15 +63,16 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     return resolve_config(tree, changes)
 
 
-def resolve_config(tree: Mapping[str, Any], overrides: Overrides = (), imports: bool = True) -> Config:
-    """Without `imports`, the keys of a user's own method stay unchecked."""
+def resolve_config(tree: Mapping[str, Any], overrides: Overrides = (), code: Code = "import") -> Config:
     tree, changes = copy.deepcopy(dict(tree)), parse_overrides(overrides)
     method = tree.get("method")
     if isinstance(method, dict) and changes.get("method.name", method.get("name")) != method.get("name"):
         del tree["method"]  # one method's keys mean nothing to another
     for key, value in changes.items():
         _assign(tree, key, value)
-    return _resolve(tree, imports)
+    if code == "refuse":
+        refuse_code(tree)
+    return _resolve(tree, imports=code == "import")
 
 
 def locate(source: str | os.PathLike[str]) -> str:
@@ -86,16 +91,15 @@ def locate(source: str | os.PathLike[str]) -> str:
     return source
 
 
-def refuse_untrusted(trees: Iterable[Mapping[str, Any]], location: str) -> None:
-    """Refuses stored configs that name a module, which could be anyone's."""
-    for tree in trees:
-        keys = dict(flatten(tree))
-        for name in (keys.get("method.name"), keys.get("method.backbone")):
-            if ":" in str(name):
-                raise InputError(
-                    f"{location} needs the code {name!r:.200}, and importing it can do anything on this machine. "
-                    "If you trust it, add --trust-code (in Python, trust_code=True)"
-                )
+def refuse_code(tree: Mapping[str, Any]) -> None:
+    """Refuses a config that names a module."""
+    method = tree.get("method")
+    for name in (method.get("name"), method.get("backbone")) if isinstance(method, dict) else ():
+        if ":" in str(name):
+            raise InputError(
+                f"this run needs the code {name!r:.200}, and importing it can do anything on this machine. "
+                "If you trust it, add --trust-code (in Python, trust_code=True)"
+            )
 
 
 def _read(name: str) -> dict[str, Any]:

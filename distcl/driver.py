@@ -110,6 +110,7 @@ class Driver:
             **self.evaluator.figures(self.method, history),
             "classes": self.scenario.classes,
             "data_hash": self.scenario.data_hash,
+            "model_hash": self.checkpoints.hash_of("model"),
             "parameters": self.method.parameters,
             "stored_bytes": self.method.stored_bytes,
             "seconds": round(time.monotonic() - self.started, 1),

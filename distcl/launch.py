@@ -9,8 +9,8 @@ from typing import Any
 
 from distcl.arrays import Tree
 from distcl.config import Config
+from distcl.data.frame_choice import choose_frame, refuse_unsuited
 from distcl.data.frames import Frame
-from distcl.data.framing import choose_frame
 from distcl.data.images import Images, decode_all
 from distcl.data.scenarios import Plan, Scenario
 from distcl.data.split import Inputs, Shape
@@ -25,7 +25,6 @@ from distcl.settings import ClusterConfig, TrunkConfig
 from distcl.state import Record, State, starting_state
 from distcl.store.checkpoints import Checkpoints, DamagedError
 from distcl.store.folder import RunFolder
-from distcl.store.migrations import FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +49,7 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> dict[str,
         model, frame = (stored.model, stored.record.frame) if stored else _fetch_trunk(config)
         if resumed is None:
             frame = choose_frame(config.data, plan.training_selections, frame)
+            refuse_unsuited(frame, plan.held_out_selections)
         assert frame is not None
         by_content = resumed.record.by_content if resumed else not config.data.named
         keep_colour = config.data.channels == "auto" and resumed is None
@@ -57,7 +57,8 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> dict[str,
             scenario = plan.scenario(images, by_content)
             if resumed and not resumed.record.began_with(scenario.fingerprint):
                 raise _other_data(config)
-            _check_repair(config, folder, scenario)
+            if not resumed and folder.has("summary.json"):
+                _check_repair(config, folder, scenario)
             _remember_source(config, folder)
             if resumed:
                 log.info("resuming with %d of %d tasks done", len(resumed.record.tasks), config.scenario.tasks)
@@ -131,13 +132,14 @@ def _blank_state(model: dict[str, Tree], frame: Frame, scenario: Scenario) -> St
 
 
 def _check_repair(config: Config, folder: RunFolder, scenario: Scenario) -> None:
-    """A finished run that has lost its checkpoint is learned again only from the data that its summary describes."""
+    """A finished run that has lost its checkpoints is learned again only from the data that its summary describes."""
     with suppress(DamagedError):
-        if folder.has("summary.json"):
-            summary = folder.summary()
-            comparable = summary["format"] == FORMAT
-            if summary["classes"] != scenario.classes or (comparable and summary["data_hash"] != scenario.data_hash):
-                raise _other_data(config)
+        summary = folder.summary()
+        if (summary["classes"], summary["data_hash"]) != (scenario.classes, scenario.data_hash):
+            raise InputError(
+                f"{folder.location} cannot be repaired: {config.data.source} is not the data that this run began with, "
+                "or an earlier release read it in another way. Start a new run"
+            )
 
 
 def _remember_source(config: Config, folder: RunFolder) -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
+import torch
 
 from distcl.config import Config, locate
 from distcl.data.distortions import distort
+from distcl.data.frame_choice import refuse_unsuited
 from distcl.data.frames import Frame
-from distcl.data.framing import with_missing_levels
 from distcl.data.images import Selection, refuse_broken
 from distcl.data.listing import File, describe, kinds_of, list_archive, list_folder
 from distcl.data.pixels import UNREADABLE_SUFFIXES, Picture, is_image
@@ -60,15 +61,17 @@ class Model:
         An unreadable image raises `InputError`, unless there is a list `unreadable` for its message.
         """
         named = ((each.path if isinstance(each, File) else str(i), each) for i, each in enumerate(_expand(inputs)))
-        return self._label(named, self.frame, task, unreadable)
+        return self._label(named, task, unreadable)
 
     def evaluate(self, data: str | os.PathLike[str], task: int | None = None, **keys: str) -> dict[str, Any]:
         """Accuracy, overall and for each class, on the test split of `data`, or on all of it if it has none.
 
-        `keys`: `layout`, `image_column` and `label_column`, as in a config's `data` section.
+        `keys`: `layout` and the columns, as in a config's `data` section. The columns default to the run's.
         """
         self.check_task(task)
-        source = open_source(DataConfig.model_validate({"source": locate(data), **keys}), set(self.classes))
+        known = self.config.data.model_dump() | {"layout": ""}
+        config = DataConfig.model_validate(known | keys | {"source": locate(data)})
+        source = open_source(config, set(self.classes), for_training=False)
         split = "test" if "test" in source.splits else "train"
         pictures = source.splits[split]
         others = sum(map(len, source.splits.values())) - len(pictures)
@@ -78,8 +81,9 @@ class Model:
         if unknown := sorted(present - set(self.classes)):
             raise InputError(f"the model has not learned the class '{unknown[0]}'; {suggest(unknown[0], self.classes)}")
 
-        frame, errors = with_missing_levels(self.frame, Selection(pictures, list(range(len(pictures))))), list[str]()
-        predictions = self._label(zip(pictures.origins, pictures.items), frame, task, errors)
+        refuse_unsuited(self.frame, [Selection(pictures, list(range(len(pictures))))])
+        errors: list[str] = []
+        predictions = self._label(zip(pictures.origins, pictures.items), task, errors)
         refuse_broken(errors)
         right = np.array([each.label == name for each, name in zip(predictions, pictures.names)])
         per_class = {name: right[pictures.rows_of(name)] for name in self.classes if name in present}
@@ -101,11 +105,11 @@ class Model:
             raise InputError(f"--task {task}: that task brought no class of its own")
 
     def _label(
-        self, named: Iterable[tuple[str, Picture]], frame: Frame, task: int | None, unreadable: list[str] | None
+        self, named: Iterable[tuple[str, Picture]], task: int | None, unreadable: list[str] | None
     ) -> list[Prediction]:
         self.check_task(task)
-        decoded, predictions = _decode(named, frame, unreadable), []
-        size = max(SHARD, BATCH_VALUES // math.prod(frame.shape)) * self.method.pool.size
+        decoded, predictions = _decode(named, self.frame, unreadable), []
+        size = max(SHARD, BATCH_VALUES // math.prod(self.frame.shape)) * self.method.pool.size
         while batch := list(islice(decoded, min(size, max(1, MOST_SCORES // len(self.classes))))):
             images = np.stack([pixels for _, pixels in batch])
             images = distort(images, self.config.scenario.kind, self.config.seed, task or 0)
@@ -143,11 +147,11 @@ def _expand(inputs: Input | Iterable[Input]) -> Iterator[Picture]:
         if stream.seekable():
             stream.seek(0)  # it may have just been written
         yield stream.read()
-    elif isinstance(inputs, Iterable) and not isinstance(inputs, bytes):
+    elif isinstance(inputs, Iterable) and not isinstance(inputs, bytes | torch.Tensor):
         for each in inputs:
             yield from _expand(cast(Input, each))
     else:
-        yield inputs
+        yield cast(Picture, inputs)  # decoding refuses what is no picture
 
 
 def _files(path: Path) -> list[File]:

@@ -20,6 +20,9 @@ from distcl.errors import suggest
 
 DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 
+READING_KEYS = ("layout", "image_column", "label_column", "split_column")
+"""The keys of `data` that only say how to read its `source`."""
+
 Share = Annotated[float, Field(ge=0, le=1)]
 ScenarioKind = Literal["class", "task", "permuted", "rotated", "instance"]
 BuiltInBackbone = Literal["mlp", "convnet", "lenet", "resnet10", "resnet18", "resnet20", "resnet32"]
@@ -66,6 +69,8 @@ class DataConfig(Section):
     """The table's column, or the `.npz` array, with the images; empty finds it."""
     label_column: str = ""
     """The same for the labels."""
+    split_column: str = ""
+    """The table's column that gives each row's split; empty finds it, and `none` takes no column for that."""
     test: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """Share of the images that is held out for the test, where the data has no test split."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1

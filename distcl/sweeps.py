@@ -18,7 +18,7 @@ from typing import IO, Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from distcl.config import Config, load_config, presets, refuse_untrusted, resolve_config
+from distcl.config import Code, Config, load_config, presets, resolve_config
 from distcl.errors import InputError
 from distcl.parsing import flatten, split_choices
 from distcl.store.disk import PARTIAL
@@ -126,11 +126,10 @@ def listed_runs(folder: Folder) -> list[ListedRun]:
 
 def members_of(folder: Folder, changes: Mapping[str, Any], trust_code: bool) -> list[Member]:
     runs = listed_runs(folder)
-    if not trust_code:
-        refuse_untrusted((run.config for run in runs), folder.location)
+    code: Code = "import" if trust_code else "refuse"
     if "data.source" in changes and len({str(dict(flatten(run.config)).get("data.source")) for run in runs}) > 1:
         raise InputError("data.source: this sweep's runs have different data; resume them one by one")
-    return [Member(run.name, run.label, resolve_config(run.config, changes)) for run in runs]
+    return [Member(run.name, run.label, resolve_config(run.config, changes, code)) for run in runs]
 
 
 def finish(folder: Folder, members: list[Member], address: str | None, arguments: list[str]) -> dict[str, str]:

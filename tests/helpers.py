@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import distcl
-from distcl.data.framing import choose_frame
+from distcl.data.frame_choice import choose_frame
 from distcl.data.images import decode_all
 from distcl.data.scenarios import Plan
 from distcl.settings import DataConfig, ScenarioConfig

@@ -216,6 +216,16 @@ FORMS = {
     ),
     "pandas": lambda f: table(f, rows("{n},{n}.png,{label}.0", ",file,kind\n")),
     "ids as floats, and remarks": lambda f: table(f, rows("{n}.0,{label},fine", "id,kind,Remarks\n")),
+    "one-hot": lambda f: table(
+        f,
+        "filename, 0, 1, 2\n"
+        + "".join(f"{n}.png, {y == 0:d}, {y == 1:d}, {y == 2:d}\n" for n, y in enumerate(LABELS.tolist())),
+    ),
+    "a list of one label": lambda f: table(
+        f, rows('{{"file": "{n}.png", "labels": [{label}], "camera": 1}}'), "a.jsonl"
+    ),
+    "a flag that is no split": lambda f: parquet(f / "a.parquet", label=LABELS, pcr_test=LABELS % 2),
+    "a sample submission": lambda f: beside(write_folders(f, IMAGES, LABELS), sample_submission=rows("{n:04}.png,0")),
     "no header": lambda f: table(f, rows("images/{n}.png,{label}")),
     "a title and a total": lambda f: table(f, rows("{n}.png;{label}", "My photos;\n;\nphoto;kind\n") + "Total;30\n"),
     "another machine's paths": lambda f: table(f, rows("C:\\Users\\me\\Images\\{n}.PNG,{label}", "path,kind\n")),
@@ -252,6 +262,11 @@ def several(folder, *names):
     return folder
 
 
+def spoil_with_preview(folder):
+    awkward.save(IMAGES[0], folder / "day/Folder.jpg")
+    return folder
+
+
 def zipped(folder):
     return Path(shutil.make_archive(str(folder), "zip", folder.parent, folder.name))
 
@@ -269,7 +284,7 @@ BROKEN = {
     "which is .*extra.parquet": lambda f: several(f, "train.parquet", "extra.parquet"),
     "no training split": lambda f: several(f, "test.parquet", "val.parquet"),
     "layout=small": lambda f: several(f, "train_full.parquet", "train_small.parquet", "test.parquet"),
-    "(?s)level-1.*layout=splits": lambda f: several(f, "train", "extra"),
+    "(?s)layout=splits.*level-1": lambda f: several(f, "train", "extra"),
     "(?s)january/.*level-1.*level-2": lambda f: several(f, "january", "march"),
     "nothing gives their classes": lambda f: write_folders(f, IMAGES, np.array(["train", "test"])[LABELS % 2]),
     "idx3-ubyte.gz is missing, cut off": lambda f: cut(idx(f) / "train-images-idx3-ubyte.gz"),
@@ -282,6 +297,18 @@ BROKEN = {
     "both '1' and '0'": lambda f: table(f, rows("{n}.png,{label}", "a,b\n0.png,1\n")),
     "more cells than the others": lambda f: table(f, rows("{n}.png,{label}", "a,b\n") + "0.png,1,2"),
     "has images in images, but nothing": lambda f: table(f, ""),
+    "images in id or image_id": lambda f: table(
+        f, "id,image_id,label\n" + "".join(f"{n},{29 - n},{n % 3}\n" for n in range(30))
+    ),
+    "labels in species or by": lambda f: table(f, rows("{n}.png,bird {n},{label}", "file,species,by\n")),
+    "it has 2 labels": lambda f: table(
+        f, rows('{{"file": "{n}.png", "labels": [{label}, 5], "camera": 1}}'), "a.jsonl"
+    ),
+    "(?s)labels.csv.*rejected.csv": lambda f: beside(
+        table(f, "a,b\n0.png,x\n1.png,y\n"), rejected="a,why\n2.png,blur\n"
+    ),
+    "which most classes lack": lambda f: spoil(f, "0/test/a.png", encoded(IMAGES[0])),
+    "(?s)day/.*level-1.*level-2": lambda f: spoil_with_preview(several(f, "day", "night")),
     "has no labels among its columns": lambda f: table(f, rows("{n}.png,no. {n}", "file_name,text\n")),
     "which is .*split 'spare'": lambda f: table(f, rows("{n}.png,{label},train", "a,b,split\n0.png,0,spare\n")),
     "(?s)the table a.csv.*class folders": lambda f: beside(
@@ -297,6 +324,48 @@ BROKEN = {
 def test_broken_data_is_named(message, tmp_path):
     with pytest.raises(distcl.InputError, match=message):
         scenario(BROKEN[message](tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "test"), [("is_test", "no", "yes"), ("is_valid", "0.0", "1.0"), ("which", "Training", "dev")]
+)
+def test_a_column_gives_the_splits_unless_it_is_told_not_to(column, train, test, tmp_path):
+    lines = "".join(f"{n}.png,{label},{test if n % 5 == 0 else train}\n" for n, label in enumerate(LABELS))
+    table(tmp_path, f"file,label,{column}\n{lines}")
+    assert sizes(scenario(tmp_path, validation=0)) == [24, 0, 6]
+    assert sizes(scenario(tmp_path, validation=0, test=0, split_column="none")) == [30, 0, 0]
+
+
+def test_a_table_leaves_the_folders_splits_alone_and_a_wrapper_s_name_counts_for_nothing(plain, tmp_path):
+    root = tmp_path / "training-data"
+    for split, numbers in (("seg_train", range(20)), ("seg_test", LATER)):
+        awkward.folders(root / split, numbers)
+    awkward.folders(root / "seg_pred", names=["", "", ""])
+    assert pixels_by_class(scenario(tmp_path)) == plain[True]
+    lines = [f"{path.relative_to(root)},{path.parent.name}\n" for path in root.glob("seg_t*/*/*.png")]
+    assert pixels_by_class(scenario(beside(root, labels="file,label\n" + "".join(lines)).parent)) == plain[True]
+
+
+def test_a_missing_image_is_never_taken_from_another_split(inputs, tmp_path):
+    (shutil.copytree(inputs / "metadata-csv", tmp_path / "data") / "train/0.png").unlink()
+    with pytest.raises(distcl.InputError, match=r"line 2: there is no image '0\.png'"):
+        scenario(tmp_path / "data")
+
+
+def test_a_new_class_in_batches_is_not_taken_for_several(inputs, tmp_path):
+    awkward.folders(tmp_path / "more", LATER, names=["zebra/2020", "zebra/2021", "zebra/batch 3"])
+    with pytest.raises(distcl.InputError, match="2 ways"):
+        update(learn(inputs / "clean", tmp_path / "first"), tmp_path / "more", tmp_path / "second")
+
+
+def test_evaluate_needs_no_training_split(inputs, tmp_path):
+    awkward.folders(tmp_path / "data/val")
+    awkward.folders(tmp_path / "data/test", LATER)
+    assert distcl.evaluate(learn(inputs / "clean", tmp_path / "run"), tmp_path / "data")["images"] == 30
+
+
+def test_na_is_a_class_where_the_format_has_a_null(tmp_path):
+    assert scenario(parquet(tmp_path / "a.parquet", np.array(["EU", "NA", "SA"])[LABELS])).classes == ["EU", "NA", "SA"]
 
 
 def test_a_column_can_be_named(tmp_path):

@@ -14,6 +14,7 @@ from scipy import ndimage
 
 import distcl
 from distcl.data.frames import Frame
+from distcl.data.levels import Levels
 from distcl.models.pretrained import frame_for
 from distcl.settings import DataConfig
 from tests import awkward
@@ -29,12 +30,12 @@ def shown(picture, shape):
 
 
 def deep_colour_png(values):
-    """Pillow writes no 48-bit PNG."""
+    """Pillow writes 16 bits in one channel only."""
 
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
-    header = struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    header = struct.pack(">IIBBBBB", *values.shape[1::-1], 16, {2: 4, 3: 2}[values.shape[2]], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
@@ -46,7 +47,7 @@ def deep_colour_png(values):
         *(lambda image, kind=kind: encoded(image, kind) for kind in ("BMP", "GIF", "PPM", "PCX", "SGI")),
         lambda image: encoded(np.asarray(image).astype(np.uint16) * 257),
         lambda image: encoded(np.asarray(image).astype(np.float32) / 255, "TIFF"),
-        lambda image: deep_colour_png(np.dstack([np.asarray(image) * 4095.0 / 255] * 3).round()),
+        lambda image: deep_colour_png(np.dstack([np.asarray(image).astype("u2") * 257] * 3)),
         lambda image: encoded(image, "WEBP", lossless=True),
         lambda image: encoded(image, icc_profile=b"broken"),
         lambda image: encoded(image, "GIF", save_all=True, append_images=[image.rotate(90)]),
@@ -149,10 +150,47 @@ def test_deep_images_outside_the_stored_range_are_refused(inputs, tmp_path):
     awkward.folders(tmp_path / "bright", paint=lambda mask: 1000 + 3000 * mask.astype("u2"), suffix="tif")
     with pytest.raises(distcl.InputError, match=r"start a run with data.pixel_range=\[0,4000\]"):
         update(first, tmp_path / "bright", tmp_path / "second")
-    with pytest.raises(distcl.InputError, match="outside the model's range"):
+    with pytest.raises(distcl.InputError, match="do not suit the model's range"):
         distcl.predict(first, tmp_path / "bright")
     wider = learn(inputs / "dim-16-bit", tmp_path / "wider", "data.pixel_range=[0,4000]")
     assert len(update(wider, tmp_path / "bright", tmp_path / "second").summary["accuracy_matrix"]) == 2
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda values: deep_colour_png(np.dstack([values] * 3)),
+        lambda values: deep_colour_png(np.dstack([values, np.full_like(values, 65535)])),
+        lambda values: b"P6 8 8 65535\n" + np.dstack([values] * 3).astype(">u2").tobytes(),
+        lambda values: b"P5 8 8 65535\n" + values.astype(">u2").tobytes(),
+    ],
+)
+def test_the_low_byte_of_16_bits_is_read(save):
+    frame = Frame((1, 8, 8), levels={"integer": Levels(0, 1020)})
+    np.testing.assert_array_equal(frame.decode(save(DIGIT.astype("u2") * 4), "").pixels[0], DIGIT)
+
+
+@pytest.mark.parametrize(
+    ("learned", "given"), [(("f4", 1), ("f4", 255)), (("f4", 255), ("f4", 1)), (("u2", 1023), ("u2", 65535))]
+)
+def test_deep_images_on_another_scale_get_no_answer(learned, given, tmp_path):
+    for name, (dtype, white) in (("train", learned), ("test", given)):
+        awkward.folders(tmp_path / "data" / name, paint=lambda mask: (mask * float(white)).astype(dtype), suffix="tif")  # noqa: B023
+    model = distcl.load(learn(tmp_path / "data/train", tmp_path / "run"))
+    for verb in (model.predict, model.evaluate, lambda test: learn(test.parent, tmp_path / "both")):
+        with pytest.raises(distcl.InputError, match="black"):
+            verb(tmp_path / "data/test")
+
+
+def test_a_model_of_8_bits_takes_deep_images_at_their_usual_range_or_not_at_all(inputs, tmp_path):
+    model, dark = distcl.load(learn(inputs / "clean", tmp_path / "run")), awkward.plain(MASK) // 5
+    assert {each[1:] for each in model.predict([dark, dark.astype("u2") * 257, dark / 255, dark * 1.0])} == {
+        model.predict([dark] * 4)[0][1:]
+    }
+    np.savez(tmp_path / "a.npz", x=awkward.plain(MASK)[None] / 255, y=["line"])
+    assert model.evaluate(tmp_path / "a.npz")["accuracy"] == 1
+    with pytest.raises(distcl.InputError, match="has learned no image with values like"):
+        model.predict(inputs / "dim-16-bit")
 
 
 def test_colour_is_never_lost_in_silence(inputs, tmp_path):

@@ -76,6 +76,11 @@ def test_it_updates_and_keeps_its_rule_for_pixels(name, tmp_path):
     assert distcl.evaluate(new, data, task=task, trust_code=True)["images"] == 40
 
 
+def test_it_keeps_its_rule_for_arrays():
+    image = np.asarray(Image.open("inbox/plain-00.png")) // 20
+    assert distcl.predict("runs/own", image.astype(np.int64)) == distcl.predict("runs/own", image)
+
+
 def test_an_update_tests_on_nothing_that_the_old_run_may_have_learned(tmp_path):
     assert update("runs/own", "old", tmp_path / "again").summary["test_images"] == 0
 

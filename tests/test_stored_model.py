@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import distcl
+from distcl.models.pretrained import Trunk
 from distcl.store.checkpoints import Checkpoints
-from distcl.store.folder import RunFolder
-from tests.helpers import cli, digits, learn, run, tiny, update, weights
+from tests.helpers import cli, digits, learn, run, state_of, tiny, update, weights
 
 IMAGES, LABELS = digits()
 
@@ -189,6 +189,24 @@ def test_somebody_s_run_imports_nothing_without_trust(in_place, data, tmp_path):
     assert cli("evaluate", "run", data, "--trust-code").returncode == 0 and Path("imported").exists()
 
 
+def test_a_dotted_key_cannot_hide_the_code(reference, tmp_path, monkeypatch):
+    run = shutil.copytree(reference("fecam"), tmp_path / "run", ignore=shutil.ignore_patterns("*.json"))
+    (run / "config.yaml").write_text("method: {name: 'hidden:X'}\nmethod.name: fecam")
+    monkeypatch.setattr("distcl.config.import_own", None)
+    with pytest.raises(distcl.InputError, match="--trust-code"):
+        distcl.resume(run)
+
+
+def test_another_run_s_checkpoint_is_refused_and_a_lost_config_is_not_needed(data, reference, tmp_path):
+    other = run(tiny("fecam", data), tmp_path / "other", "seed=1")
+    (tmp_path / "other/config.yaml").unlink()
+    assert distcl.load(other).config.seed == 1
+    shutil.rmtree(tmp_path / "other/checkpoints")
+    shutil.copytree(Path(reference("fecam"), "checkpoints"), tmp_path / "other/checkpoints")
+    with pytest.raises(distcl.InputError, match="missing or damaged"):
+        distcl.load(other)
+
+
 def written(config, folder):
     (folder / "mine.yaml").write_text(json.dumps(config))
     return folder / "mine.yaml"
@@ -206,10 +224,9 @@ def test_workers_import_nothing_from_somebody_s_folder(reference, tmp_path):
     assert not (tmp_path / "imported").exists() and weights(run) == weights(reference("finetune"))
 
 
-def test_a_stored_trunk_cannot_make_timm_fetch_anything(inputs, trunk, tmp_path):
-    checkpoints = Checkpoints(RunFolder(run("photos", tmp_path, f"data.source={inputs / 'clean'}", *trunk)))
-    parts = checkpoints.load()
-    changed = parts["model/network/trunk"] | {"options": {"checkpoint_path": str(tmp_path / "evil.pth")}}
-    checkpoints.save(parts | {"model/network/trunk": changed})
+@pytest.mark.parametrize("change", [{"name": "hf-hub:somebody/model"}, {"options": {"checkpoint_path": "theirs.pth"}}])
+def test_a_stored_trunk_cannot_make_timm_fetch_anything(change, inputs, trunk, tmp_path, monkeypatch):
+    stored = state_of(run("photos", tmp_path, f"data.source={inputs / 'clean'}", *trunk))["network/trunk"]
+    monkeypatch.setattr("timm.create_model", None)
     with pytest.raises(distcl.InputError, match="not a plain model"):
-        distcl.predict(tmp_path, IMAGES)
+        Trunk(stored | change)

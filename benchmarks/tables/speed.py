@@ -71,6 +71,19 @@ def photos_cost():
     return markdown_table(["Images", "Encoded MiB", "Decoded MiB", "Seconds", "Peak MiB, all processes"], rows) + text
 
 
+def growth():
+    found = stored("speed/growth")
+    keys = ("seconds", "peak_megabytes", "summary_kilobytes", "predict_seconds", "predict_peak_megabytes")
+    headings = ["Classes", "Run, seconds", "Peak MiB", "`summary.json`, kB", "Predict, seconds", "Peak MiB"]
+    rows = [[f"{int(count):,}", *(f"{row[key]:,.0f}" for key in keys)] for count, row in found["classes"].items()]
+    tasks, updates, sizes = found["task_seconds"], found["update_seconds"], found["finetune_megabytes"]
+    return markdown_table(headings, rows) + (
+        f"\nWith two classes a task, 20 tasks take {tasks['20']:.1f} s and 100 take {tasks['100']:.1f} s. "
+        f"The 10th update of one class takes {updates['10']:.2f} s, and the 300th {updates['300']:.2f} s.\n"
+        f"`finetune` in bfloat16 holds {sizes['20']:,.0f} MiB after 20 tasks, and {sizes['200']:,.0f} MiB after 200.\n"
+    )
+
+
 def scaling():
     cells = {}
     for row in stored("speed/scaling")["rows"]:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from distcl.data import pixels
-from distcl.data.levels import Kind, Levels
+from distcl.data.levels import Kind, Levels, kind_of, levels_of_image
 from distcl.data.pixels import Picture
 from distcl.data.split import Shape
 
@@ -39,6 +39,8 @@ class Frame:
     """The colour of the padding."""
     levels: dict[Kind, Levels] = field(default_factory=dict)
     """Black and white, for each kind of deep image that the model has met."""
+    window: Levels | None = None
+    """Black and white for all deep images, as the user has set them. Values outside are clipped."""
     viewed: bool = True
     """False takes a file's colour channels as they are: no background, no profile, and the high byte of 16 bits."""
 
@@ -51,7 +53,7 @@ class Frame:
         channels, height, width = self.shape
         with pixels.blaming(origin):
             if self.viewed:
-                whole = pixels.as_viewed(picture, self.levels)
+                whole = pixels.as_viewed(picture, self._levels_of)
                 image = self._padded(pixels.in_srgb(self._fitted(whole), whole.info.get("icc_profile")))
                 lost_colour = channels == 1 and _has_colour(image)
             else:
@@ -72,14 +74,18 @@ class Frame:
     def _resampling(self) -> Image.Resampling:
         return Image.Resampling[self.filter.upper()]
 
+    def _levels_of(self, values: np.ndarray) -> Levels:
+        return self.window or levels_of_image(values, self.levels.get(kind_of(values)))
+
     def _fitted(self, image: Image.Image) -> Image.Image:
         """The part of the scaled image that lies inside the frame. Only that part is computed."""
-        factors = [wanted / side for wanted, side in zip(self.scaled[::-1], image.size)]
+        (_, height, width), (scaled_height, scaled_width) = self.shape, self.scaled
+        factors = [scaled_width / image.width, scaled_height / image.height]
         if self.fit != "stretch":
             factors = [min(factors) if self.fit == "pad" else max(factors)] * 2
-        rounds_down = self.fit == "crop" and self.shape[1] == self.shape[2]  # as timm's transforms do
+        rounds_down = self.fit == "crop" and height == width  # as timm's transforms do
         size, starts, stops = [], [], []
-        for side, factor, wanted in zip(image.size, factors, self.shape[:0:-1]):
+        for side, factor, wanted in zip(image.size, factors, (width, height)):
             scaled = max(1, int(side * factor + 1e-9) if rounds_down else round(side * factor))
             kept = min(scaled, wanted)
             start = round((scaled - kept) / 2)
@@ -98,7 +104,7 @@ class Frame:
 
     def _raw(self, picture: Picture) -> Image.Image:
         if isinstance(picture, np.ndarray):
-            image = pixels.of_values(picture, self.levels)
+            image = pixels.of_values(picture, lambda values: Levels(0, 1 if values.max() <= 1 else 255))
         else:
             with pixels.opened(picture) as stored:
                 image = pixels.upright(stored, stored)

@@ -45,26 +45,36 @@ def union(extents: Iterable[Levels]) -> Levels:
 def levels_for(extent: Levels) -> Levels:
     """The smallest usual range that holds these values, if they use enough of it; else their own, with a margin."""
     for white in USUAL_WHITES:
-        if suits(Levels(0, white), extent):
+        if suits(Levels(0, white), extent, clipped=1 / 500):
             return Levels(0, white)
     margin = extent.span / 4 or 1
     return Levels(extent.black - margin, extent.white + margin)
 
 
-def suits(levels: Levels, extent: Levels) -> bool:
-    """Whether values of this extent are neither clipped nor crushed into a few shades."""
-    shade = levels.span / 255
-    inside = levels.black - shade / 2 <= extent.black and extent.white <= levels.white + shade / 2
-    return inside and (extent.span >= LEAST_USE * levels.span or not extent.span)
+def suits(levels: Levels, extent: Levels, clipped: float = 1 / 20) -> bool:
+    """Whether values of this extent are neither crushed into a few shades, nor clipped by more than a share."""
+    return _overshoot(levels, extent) <= clipped and (extent.span >= LEAST_USE * levels.span or not extent.span)
 
 
-def to_8_bits(values: np.ndarray, levels: Levels | None) -> np.ndarray:
-    """Without `levels` to compare it with other images by, an image is scaled by its own."""
-    if levels is None:
-        levels = levels_for(extent_of(values))
+def levels_of_image(values: np.ndarray, stored: Levels | None) -> Levels:
+    """The model's levels, unless this image is plainly on another scale; without any, those of its type."""
+    extent = extent_of(values)
+    if stored is not None:
+        fractions = values.dtype.kind == "f" and extent.span and 0 <= extent.black < extent.white <= 1
+        if _overshoot(stored, extent) > 1 / 2 or (fractions and stored.black == 0 and stored.white >= 255):
+            raise ValueError(f"its values, {extent}, do not suit the model's range from black to white, {stored}")
+        return stored
+    usual = Levels(0, 2**16 - 1 if values.dtype.name == "uint16" else 1 if extent.white <= 1 else 255)
+    if _overshoot(usual, extent) > 0 or 0 < extent.white < LEAST_USE * usual.white:
+        raise ValueError(f"the model has learned no image with values like its {extent}: save it with 8 bits")
+    return usual
+
+
+def to_8_bits(values: np.ndarray, levels: Levels) -> np.ndarray:
     shades = (values.astype(np.float64) - levels.black) * (255 / levels.span)
-    if (shades > 256).all() or (shades < -1).all():
-        raise ValueError(
-            f"its values, {extent_of(values)}, lie outside the model's range from black to white, {levels}"
-        )
     return np.nan_to_num(shades).clip(0, 255).round().astype(np.uint8)
+
+
+def _overshoot(levels: Levels, extent: Levels) -> float:
+    """How far the values reach beyond black or white, as a share of the range."""
+    return max(levels.black - extent.black, extent.white - levels.white, 0) / levels.span

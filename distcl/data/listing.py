@@ -74,7 +74,8 @@ def list_folder(root: Path) -> Listing:
                 entries = sorted(scan, key=lambda entry: entry.name, reverse=True)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
-        if parts and {"checkpoints", "config.yaml"} <= {entry.name for entry in entries}:
+        names = {entry.name for entry in entries}
+        if parts and ("sweep.json" in names or {"checkpoints", "config.yaml"} <= names):
             listing.left_out["run folders"] += 1
             continue
         visible = [entry for entry in entries if not _is_hidden(entry.name)]
@@ -125,6 +126,11 @@ def list_archive(path: Path) -> Listing:
 def split_path(path: str) -> Parts:
     """Windows writes backslashes."""
     return tuple(part for part in path.replace("\\", "/").split("/") if part not in ("", "."))
+
+
+def shared_depth(files: Iterable[File]) -> int:
+    """How many folders, from the top down, hold all of these files."""
+    return len(os.path.commonprefix(list({file.parts[:-1] for file in files})))  # noqa: RUF071 (of tuples)
 
 
 def kinds_of(files: Iterable[File]) -> Counter[str]:

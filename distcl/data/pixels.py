@@ -2,14 +2,14 @@
 
 import io
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pi_heif
-from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin
 
 from distcl.data.levels import Kind, Levels, extent_of, kind_of, to_8_bits
 from distcl.data.listing import File
@@ -19,6 +19,9 @@ pi_heif.register_heif_opener()
 
 Picture = File | bytes | np.ndarray | Image.Image
 """A file, a file's content, pixels [H, W] or [H, W, C], or an open image."""
+
+LevelsOf = Callable[[np.ndarray], Levels]
+"""Gives black and white for a deep image's values."""
 
 MAX_PIXELS = 80_000_000
 # Pillow only pretends to read these, or hands them to another program.
@@ -74,6 +77,11 @@ def blaming(origin: str) -> Iterator[None]:
         raise InputError(f"cannot read {origin}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def has_image_suffix(name: str) -> bool:
+    suffix = "." + name.rpartition(".")[2].lower()
+    return "." in name and (suffix in SUFFIXES or suffix in UNREADABLE_SUFFIXES)
+
+
 def is_image(file: File) -> bool:
     """By its name or else, as downloads often lack a suffix, by its first bytes."""
     if file.suffix in SUFFIXES | UNREADABLE_SUFFIXES:
@@ -99,7 +107,7 @@ def header_of(picture: Picture) -> Header:
         return Header(size, colour, None if deep is None else _depth(deep))
 
 
-def as_viewed(picture: Picture, levels: Mapping[Kind, Levels]) -> Image.Image:
+def as_viewed(picture: Picture, levels: LevelsOf) -> Image.Image:
     """Upright, opaque and of 8 bits. Its colours are those of its own profile, until `in_srgb`."""
     if isinstance(picture, np.ndarray):
         return _opaque(of_values(picture, levels))
@@ -112,13 +120,13 @@ def as_viewed(picture: Picture, levels: Mapping[Kind, Levels]) -> Image.Image:
     return image
 
 
-def of_values(values: np.ndarray, levels: Mapping[Kind, Levels]) -> Image.Image:
+def of_values(values: np.ndarray, levels: LevelsOf) -> Image.Image:
     values = _planes(values)
     if values.dtype != np.uint8:
         colours = _colours(values)
         alpha = values[..., colours.shape[2] :]
         opacity = to_8_bits(alpha, Levels(0, float(alpha.max()) or 1)) if alpha.size else alpha.astype(np.uint8)
-        values = np.dstack([to_8_bits(colours, levels.get(kind_of(values))), opacity])
+        values = np.dstack([to_8_bits(colours, levels(colours)), opacity])
     return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
 
 
@@ -185,33 +193,49 @@ def _orientation(image: Image.Image) -> int:
 def _deep_values(image: Image.Image, picture: Picture) -> np.ndarray | None:
     """[H, W, C] of an image that has not been loaded yet, if it has more than 8 bits."""
     if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)[..., None]
-        tiff = isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2
-        if tiff and image.mode == "I" and tiff.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1:
+        return _deep_grey(image)
+    if image is picture or not isinstance(image, ImageFile.ImageFile) or not image.tile:
+        return None
+    # Of 16 bits in several channels Pillow keeps the high byte. Told another layout, it gives the other bytes.
+    codec, *_, arguments = image.tile[0]
+    raw_mode = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+    if codec == "ppm" and arguments == ("RGB", 2**16 - 1):
+        high, low = (_unpacked_as(picture, f"RGB;16{order}", "raw") for order in "BL")
+    elif image.format == "PNG" and raw_mode == "LA;16B":
+        planes = _unpacked_as(picture, "RGBA")
+        high, low = planes[..., ::2], planes[..., 1::2]
+    elif image.format in ("PNG", "TIFF") and raw_mode.startswith(("RGB;16", "RGBA;16", "RGBX;16")):
+        other_order = "L" if raw_mode.endswith("B") else "B"
+        high, low = np.asarray(image), _unpacked_as(picture, raw_mode[:-1] + other_order)
+    else:
+        return None
+    return high.astype(np.uint16) << 8 | low
+
+
+def _deep_grey(image: Image.Image) -> np.ndarray:
+    values = np.asarray(image)[..., None]
+    if image.format == "PPM" and image.mode == "I":
+        return values.astype(np.uint16)
+    if "transparency" in image.info:
+        return np.dstack([values, values != image.info["transparency"]])
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        if image.mode == "I" and image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1:
             return values.view(np.uint32)  # unsigned in the file, which Pillow has no mode for
-        if image.mode.startswith("I;16") and "transparency" in image.info:
-            return np.dstack([values, values != image.info["transparency"]])
-        return values
-    tiles = getattr(image, "tile", None)
-    if not tiles or picture is image or not _raw_mode(tiles[0].args).startswith(("RGB;16", "RGBA;16", "RGBX;16")):
-        return None
-    if image.format not in ("PNG", "TIFF"):
-        return None
-    # Of 16-bit colour Pillow keeps each value's high byte. Told the opposite byte order, it keeps the low one.
-    high = np.asarray(image).astype(np.uint16)
-    with opened(picture) as again:
-        again.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in again.tile]  # type: ignore[attr-defined]
-        return high << 8 | np.asarray(again)
+        if image.mode.startswith("I;16") and image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:
+            return ~values  # the file says that 0 is white
+    return values
 
 
-def _raw_mode(arguments: object) -> str:
-    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
-
-
-def _other_byte_order(arguments: str | tuple[object, ...]) -> str | tuple[object, ...]:
-    mode = _raw_mode(arguments)
-    swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
-    return swapped if isinstance(arguments, str) else (swapped, *arguments[1:])
+def _unpacked_as(picture: Picture, raw_mode: str, codec: str | None = None) -> np.ndarray:
+    with opened(picture) as image:
+        assert isinstance(image, ImageFile.ImageFile)
+        tiles = []
+        for tile in image.tile:
+            rest = tile.args[1:] if isinstance(tile.args, tuple) and not codec else ()
+            arguments = (raw_mode, *rest) if rest else raw_mode
+            tiles.append(tile._replace(codec_name=codec or tile.codec_name, args=arguments))
+        image.tile = tiles
+        return np.asarray(image)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

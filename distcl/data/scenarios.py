@@ -111,6 +111,11 @@ class Plan:
         train = self.source.splits["train"]
         return [[Selection(train, train.rows_of(self.classes[label])) for label in group] for group in self.groups]
 
+    @property
+    def held_out_selections(self) -> list[Selection]:
+        """The images of the source's own validation and test splits."""
+        return [each for each in self.selections if each.pictures is not self.source.splits["train"]]
+
     def check_memory(self, frame: Frame) -> None:
         """For a method that learns from pixels."""
         count = sum(len(each.rows) for each in self.selections)
@@ -173,8 +178,14 @@ class Plan:
         for kind, names in (("new", self.new), ("known", self.revisited)):
             log.info("%s classes: %d%s", kind, len(names), f" ({some_of(names)})" if names else "")
         log.info("left out: %s", describe(left_out))
-        if repeated := int(np.isin(test, train).sum()):
-            log.info("the data's own test split repeats %d of its training images", repeated)
+        for split, digests in (("validation", validation), ("test", test)):
+            if repeated := int(np.isin(digests, train).sum()):
+                log.info("the data's own %s split repeats %d of its training images", split, repeated)
+        limits = self.past.limits if self.past else []
+        if spent := [
+            self.classes[label] for label in sides if label < len(limits) and limits[label] < self.shares.test
+        ]:
+            log.info("an earlier run may have learned more images of %s, so fewer or none are held out", some_of(spent))
 
     def _fingerprint(self, sides: dict[int, list[Images]], classes: list[range]) -> str:
         digest = hashlib.sha256()

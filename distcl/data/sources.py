@@ -33,7 +33,7 @@ TORCHVISION = {
 }
 
 
-def open_source(config: DataConfig, expected: Collection[str] = ()) -> Source:
+def open_source(config: DataConfig, expected: Collection[str] = (), for_training: bool = True) -> Source:
     """`expected`: names that are known to be classes."""
     source = config.source
     if source == "digits":
@@ -48,7 +48,7 @@ def open_source(config: DataConfig, expected: Collection[str] = ()) -> Source:
     path = Path(source)
     if not path.exists():
         raise InputError(f"data.source: {path} does not exist; for a named data set, {suggest(path.name, DATA_SETS)}")
-    return read_path(path, Request(config, expected))
+    return read_path(path, Request(config, expected, for_training=for_training))
 
 
 def _digits() -> Source:

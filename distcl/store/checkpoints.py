@@ -95,7 +95,7 @@ class Checkpoints:
         return parts["config"] if parts else None
 
     def hash_of(self, prefix: str) -> str:
-        """Of a section of the checkpoint that was loaded."""
+        """Of a section of the checkpoint that was last saved or loaded."""
         return _check({name: file for name, (_, file) in section(self._parts, prefix).items()})
 
     def _load(self, only: str | None) -> Parts | None:

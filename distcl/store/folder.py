@@ -6,15 +6,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distcl.config import Config, refuse_untrusted, resolve_config
+from distcl.config import Config, refuse_code, resolve_config
 from distcl.errors import InputError
 from distcl.parsing import Overrides, flatten, parse_config
+from distcl.settings import READING_KEYS
 from distcl.store.checkpoints import Checkpoints, DamagedError
 from distcl.store.disk import PARTIAL
 from distcl.store.files import Folder
 from distcl.store.migrations import Parts
 from distcl.store.summary import read_summary
 
+FINDING_KEYS = ("source", *READING_KEYS)
 CACHE = "cache"
 """Keeps a pretrained trunk's features for `resume`, until the run ends."""
 
@@ -39,18 +41,20 @@ class RunFolder(Folder):
 
     def config(self, overrides: Overrides = (), *, trust_code: bool) -> Config:
         """It imports the user's own modules that the run names, if they are trusted."""
-        written, tree = self._written_config(), self._config_tree()
-        if not trust_code:
-            refuse_untrusted([written, tree], self.location)
-        return resolve_config(tree, overrides)
+        tree = self._config_tree()
+        if not trust_code and self.has("config.yaml"):
+            refuse_code(self._written_config())
+        return resolve_config(tree, overrides, "import" if trust_code else "refuse")
 
     def described_config(self) -> Config:
         """For reading alone: it imports nothing."""
-        return resolve_config(self._config_tree(), imports=False)
+        return resolve_config(self._config_tree(), code="skip")
 
-    def refuse_edits(self, config: Config) -> None:
+    def refuse_edits(self, config: Config, trust_code: bool) -> None:
         """Someone who has edited `config.yaml` expects a change that cannot be made."""
-        edited = _learning_keys(resolve_config(self._written_config()))  # `config` has passed the test of trust
+        if not self.has("config.yaml"):
+            return
+        edited = _learning_keys(resolve_config(self._written_config(), code="import" if trust_code else "refuse"))
         for key, value in _learning_keys(config).items():
             if edited.get(key) != value:
                 raise InputError(f"{self.child('config.yaml')} was edited: set {key} back to {value}, as the run began")
@@ -69,10 +73,11 @@ class RunFolder(Folder):
             parts = checkpoints.load() or {}
         except DamagedError as error:
             raise DamagedError(f"{error}; {remedy}") from None
-        run = parts.get("run", {})
-        if (len(run.get("tasks", ())), run.get("classes")) != (len(summary["accuracy_matrix"]), summary["classes"]):
+        run, model_hash = parts.get("run", {}), checkpoints.hash_of("model")
+        complete = len(run.get("tasks", ())) == len(summary["accuracy_matrix"])
+        if not complete or run["classes"] != summary["classes"] or summary["model_hash"] not in (model_hash, None):
             raise DamagedError(f"the final model of {self.location} is missing or damaged; {remedy}")
-        return parts, Origin(self.address, checkpoints.hash_of("model"))
+        return parts, Origin(self.address, model_hash)
 
     def is_finished(self) -> bool:
         """And whole."""
@@ -131,14 +136,18 @@ class RunFolder(Folder):
         return parse_config(self.read("config.yaml"), self.child("config.yaml"))
 
     def _config_tree(self) -> dict[str, Any]:
-        """The checkpoint's. `config.yaml` can be edited, so it only says where the data is and what works on it."""
-        written, stored = self._written_config(), None
+        """The checkpoint's. `config.yaml` can be edited, so it only says how to find the data, and what works on it."""
+        stored = None
         with suppress(DamagedError):
             stored = Checkpoints(self).config()
+        if stored is not None and not self.has("config.yaml"):
+            return stored
+        written = self._written_config()
         if stored is None or stored == written:
             return written
-        source = dict(flatten(written)).get("data.source", stored["data"]["source"])
-        return stored | {"data": stored["data"] | {"source": source}, "cluster": written.get("cluster")}
+        keys = dict(flatten(written))
+        finding = {key: keys[f"data.{key}"] for key in FINDING_KEYS if f"data.{key}" in keys}
+        return stored | {"data": stored["data"] | finding, "cluster": written.get("cluster")}
 
     def _has_learned(self) -> bool:
         """An update's first checkpoint holds only what it inherits, and has seen no data."""
@@ -179,4 +188,4 @@ class RunFolder(Folder):
 
 
 def _learning_keys(config: Config) -> dict[str, Any]:
-    return dict(flatten(config.model_dump(exclude={"cluster": True, "data": {"source"}})))
+    return dict(flatten(config.model_dump(exclude={"cluster": True, "data": set(FINDING_KEYS)})))

@@ -66,7 +66,7 @@ def _summary_from_1(summary: Summary) -> Summary:
     if validation["final_accuracy"] is None:
         validation["forgetting"] = None
     tested = sum(count for *_, count in confusion)
-    return summary | {"confusion": confusion, "test_images": tested, "validation": validation}
+    return summary | {"confusion": confusion, "test_images": tested, "model_hash": None, "validation": validation}
 
 
 _CHECKPOINT_STEPS: dict[int, Callable[[Parts, Folder], Parts]] = {1: _checkpoint_from_1}

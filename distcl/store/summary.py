@@ -29,6 +29,7 @@ class _Summary(_Figures):
     classes: list[str]
     test_images: int
     data_hash: str | None
+    model_hash: str | None
     parameters: int
     stored_bytes: int
     seconds: float

@@ -2,17 +2,16 @@
 
 import dataclasses
 import os
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 from distcl.data.formats.folders import folder_readings
-from distcl.data.formats.idx import idx_readings
+from distcl.data.formats.idx import IDX_NAME, idx_readings
 from distcl.data.formats.npz import npz_readings
 from distcl.data.formats.parquet import is_shard, shard_readings
 from distcl.data.formats.readings import Content, Reading, Request, Source, source_of
 from distcl.data.formats.tables import TABLE_SUFFIXES, Finder, table_readings
-from distcl.data.listing import File, Listing, describe, kinds_of, list_archive, list_folder
+from distcl.data.listing import File, Listing, describe, kinds_of, list_archive, list_folder, shared_depth
 from distcl.data.pixels import SUFFIXES, is_image
 from distcl.errors import InputError, suggest
 
@@ -35,7 +34,7 @@ def read_path(path: Path, request: Request) -> Source:
     used = {os.path.normpath(file.path) for file in content.files}
     unused = [file for file in listing.files if os.path.normpath(file.path) not in used]
     content.left_out += listing.left_out + kinds_of(unused)
-    return source_of(content, reading.about)
+    return source_of(content, reading.about, request.for_training)
 
 
 def _list(path: Path) -> Listing:
@@ -51,37 +50,54 @@ def _list(path: Path) -> Listing:
 
 
 def _readings(listing: Listing, request: Request) -> list[Reading]:
-    by_suffix = defaultdict(list)
-    for file in listing.files:
-        by_suffix[file.suffix].append(file)
-    shards = [file for file in by_suffix[".parquet"] if is_shard(file)]
-    tables = [file for suffix in TABLE_SUFFIXES for file in by_suffix[suffix] if file not in shards]
     images = [file for file in listing.files if is_image(file)]
-    finder = Finder(lambda: images)
-    if listing.path.is_file() and listing.path.suffix.lower() != ".zip":
-        tables += by_suffix[".txt"]  # Excel's name for tab-separated text
-        finder = Finder(lambda: [file for file in list_folder(listing.path.parent).files if file.suffix in SUFFIXES])
-
-    listed = table_readings(tables, finder, request)
     folders = folder_readings(listing, images, request.expected)
+
+    alone = listing.path.is_file() and listing.path.suffix.lower() != ".zip"
+    others = listing.files if alone else _holding_data(listing.files, images)
+    unwrapped = _unwrapped([*images, *others])
+    images, others = unwrapped[: len(images)], unwrapped[len(images) :]
+    shards = [file for file in others if file.suffix == ".parquet" and is_shard(file)]
+    tables = [file for file in others if file.suffix in (*TABLE_SUFFIXES, ".txt") and file not in shards]
+    if alone:
+        finder = Finder(lambda: [file for file in list_folder(listing.path.parent).files if file.suffix in SUFFIXES])
+    else:
+        finder = Finder(lambda: images)
+    listed = table_readings(tables, finder, request)
     return [
         *listed,
         *shard_readings(shards, request),
-        *npz_readings(by_suffix[".npz"], request),
-        *idx_readings(listing.files, request),
+        *npz_readings([file for file in others if file.suffix == ".npz"], request),
+        *idx_readings(others, request),
         *(dataclasses.replace(each, last_resort=True) if _adds_nothing(each, listed) else each for each in folders),
     ]
 
 
+def _holding_data(files: list[File], images: list[File]) -> list[File]:
+    """Tables, shards and arrays; but no image's own annotations, nor Kaggle's sample, whose labels are dummies."""
+    stems = {image.name.rpartition(".")[0] for image in images}
+    return [
+        file
+        for file in files
+        if (file.suffix in (*TABLE_SUFFIXES, ".npz") or IDX_NAME.search(file.name))
+        and file.name.rpartition(".")[0] not in stems
+        and "submission" not in file.parts[-1].lower()
+    ]
+
+
+def _unwrapped(files: list[File]) -> list[File]:
+    """Without the folders that hold them all, whose names say nothing of any split."""
+    depth = shared_depth(files)
+    return [dataclasses.replace(file, parts=file.parts[depth:]) for file in files] if depth else files
+
+
 def _adds_nothing(folders: Reading, tables: list[Reading]) -> bool:
     """Whether a table gives these images the same classes, or sorts images that are all in one folder."""
-    for table in (each for each in tables if not each.last_resort):
+    tables = [each for each in tables if not each.last_resort]
+    if len(tables) == 1:
         with suppress(InputError):
             ours = _labels(folders.read())
-            if len(set(ours.values())) == 1:
-                return True
-            if ours == _labels(table.read()):
-                return True
+            return len(set(ours.values())) == 1 or ours == _labels(tables[0].read())
     return False
 
 
@@ -101,6 +117,6 @@ def _choose(readings: list[Reading], listing: Listing, layout: str) -> Reading:
         return named[layout]
     likely = [each for each in readings if not each.last_resort] or readings[:1]
     if len(likely) > 1:
-        lines = [f"  {each.about}: data.layout={each.name}" for each in likely]
+        lines = [f"  {each.about}: data.layout={each.name}" for each in likely[:20]]
         raise InputError("\n".join([f"{listing.path} can be read in {len(likely)} ways; choose one:", *lines]))
     return likely[0]

@@ -1,5 +1,6 @@
 """Finds the labels and the splits among a table's columns, whether it holds its images or names their files."""
 
+import dataclasses
 import math
 import re
 import unicodedata
@@ -13,21 +14,22 @@ from distcl.data.images import Pictures
 from distcl.data.listing import File
 from distcl.data.pixels import Picture
 from distcl.errors import InputError, suggest
+from distcl.settings import DataConfig
 
-USUAL_NAMES = {
-    "image": ("image", "file_name", "filename", "path", "id"),
-    "label": ("label", "labels", "class"),
-}
-SPLIT_NAMES = {"split", "set", "subset", "data set", "dataset", "partition", "usage"}
-REMARK_NAMES = {"remark", "note", "comment"}
-MISSING = {"", "#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null"}
-ROWS_TO_JUDGE_BY = 10
-"""With fewer, a column of labels may have no repeats by chance."""
+USUAL_NAMES = {"image": ("image", "file_name", "filename", "path"), "label": ("label", "labels", "class")}
+SPLIT_NAME = re.compile(r".*split.*|set|subset|data ?set|partition|usage|stage|phase", re.IGNORECASE)
+REMARK_NAME = re.compile(r"(remark|note|comment)s?", re.IGNORECASE)
+UNIQUE_NAME = re.compile(r"(.*[\W_])?(id|index|text|caption|prompt|url)|column \d+|unnamed.*", re.IGNORECASE)
+FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+ONE_HOT = "one-hot columns"
+MANY_ROWS = 100
+"""With fewer, a column of labels may have no repeats."""
 
 
 @dataclass(frozen=True)
 class Table:
     file: File
+    image_column: str
     images: Sequence[Picture]
     rows: list[str]
     """Where each row is, for messages."""
@@ -35,12 +37,26 @@ class Table:
     """All but the images'."""
     numbered: dict[str, list[str]] = field(default_factory=dict)
     """The classes that a column's integers stand for."""
+    missing: Collection[str] = ()
+    """Texts that stand for an empty cell, in a format that has no null."""
+
+    @property
+    def files(self) -> list[File]:
+        """The images, if the table names files."""
+        return [image for image in self.images if isinstance(image, File)]
+
+
+Place = tuple[str, str | None]
+"""What gives a row's split, for messages, and that split."""
 
 
 def content_of(tables: list[Table], request: Request) -> Content:
     """The training table says which column holds the labels. A table that lacks it is unlabelled."""
-    first = max(tables, key=lambda table: (split_of_file(table.file) == "train", len(table.columns)))
-    column = _label_column(first, request.config.label_column)
+    config = request.config
+    tables = [_with_one_hot_joined(table) for table in tables]
+    training = [table for table in tables if split_of_file(table.file) == "train"] or tables
+    first = max(training, key=lambda table: len(table.columns))
+    column = _label_column(first, config)
     order, parts = first.numbered.get(column, request.numbered), []
     for table in tables:
         if column in table.columns:
@@ -48,22 +64,36 @@ def content_of(tables: list[Table], request: Request) -> Content:
         elif table.columns.keys() <= first.columns.keys():
             own = None
         else:
-            own = _label_column(table, request.config.label_column)
-        if own is None or all(map(_is_missing, table.columns[own])):
+            own = _label_column(table, config)
+        if own is None or all(map(_is_empty, table.columns[own])):
             names = [UNLABELLED] * len(table.rows)
         else:
-            names = class_names(table.columns[own], table.numbered.get(own, order), table.rows, request.expected)
+            missing = {text for text in table.missing if text not in request.expected}
+            names = class_names(table.columns[own], table.numbered.get(own, order), table.rows, missing)
         origins = [image.path if isinstance(image, File) else row for image, row in zip(table.images, table.rows)]
         pictures, rows = Pictures(table.images, names, origins), defaultdict(list)
-        for row, place in enumerate(_places(table, own, names)):
+        for row, place in enumerate(_places(table, _split_column(table, config), names)):
             rows[place].append(row)
         parts += [Part(name, split, pictures.select(found)) for (name, split), found in rows.items()]
-    images = (image for table in tables for image in table.images if isinstance(image, File))
-    return Content(parts, {*images, *(table.file for table in tables)}, order)
+    files = {*(table.file for table in tables), *(image for table in tables for image in table.files)}
+    split = _split_column(first, config)
+    read = f"images in '{first.image_column}', labels in '{column}'" + (f", splits in '{split}'" if split else "")
+    return Content(parts, files, order, columns=read)
 
 
-def has_labels(table: Table) -> bool:
-    return bool(_label_columns(table))
+def plain_cells(columns: dict[str, list[object]]) -> dict[str, list[object]]:
+    """Without the nested columns, but for a list of labels, whose cells become tuples."""
+    plain = {}
+    for name, cells in columns.items():
+        if not any(isinstance(cell, list | dict) for cell in cells):
+            plain[name] = cells
+        elif name.lower() in USUAL_NAMES["label"]:
+            plain[name] = [tuple(map(_hashable, cell)) if isinstance(cell, list) else _hashable(cell) for cell in cells]
+    return plain
+
+
+def has_labels(table: Table, config: DataConfig) -> bool:
+    return bool(config.label_column or _label_columns(table, config))
 
 
 def pick(file: File, what: str, columns: Collection[str], fitting: list[str], asked: str) -> str:
@@ -81,87 +111,123 @@ def pick(file: File, what: str, columns: Collection[str], fitting: list[str], as
 
 
 def class_names(
-    labels: Sequence[object], numbered: Sequence[str], rows: Sequence[str], expected: Collection[str] = ()
+    labels: Sequence[object], numbered: Sequence[str], rows: Sequence[str], missing: Collection[str] = ()
 ) -> list[str]:
     """A label may be text, an integer or a whole float."""
     names: dict[object, str] = {}
     for label, row in zip(labels, rows):
-        if label in names:
-            continue
-        if _is_missing(label) and label not in expected:
-            raise InputError(f"{row}: the label is missing" + (f" ('{label}')" if label and label == label else ""))
-        if isinstance(label, float) and not label.is_integer():
-            raise InputError(f"{row}: the label {label} is not a whole number, so it names no class")
-        number = int(label) if isinstance(label, int | float) and not isinstance(label, bool) else None
-        if number is None:
-            text = label.decode(errors="surrogateescape") if isinstance(label, bytes) else str(label)
-            names[label] = unicodedata.normalize("NFC", text.strip())
-        elif not numbered or number == -1:
-            names[label] = str(number)
-        elif 0 <= number < len(numbered):
-            names[label] = numbered[number]
-        else:
-            raise InputError(f"{row}: label {number} has no class name")
+        if label not in names:
+            names[label] = _class_name(label, numbered, row, missing)
     if all(re.fullmatch(r"-?\d+(\.0)?", name) for name in names.values()):  # integers that pandas wrote as floats
-        names = {label: name if name in expected else name.removesuffix(".0") for label, name in names.items()}
+        names = {label: name.removesuffix(".0") for label, name in names.items()}
     return [names[label] for label in labels]
 
 
-def _is_missing(label: object) -> bool:
-    if isinstance(label, str):
-        return label.strip() in MISSING
-    return label is None or (isinstance(label, float) and math.isnan(label))
+def _class_name(label: object, numbered: Sequence[str], row: str, missing: Collection[str]) -> str:
+    if isinstance(label, tuple):
+        if len(label) != 1:
+            raise InputError(f"{row}: it has {len(label)} labels, but an image has one class")
+        (label,) = label
+    if _is_empty(label):
+        raise InputError(f"{row}: the label is missing")
+    if label in missing:
+        raise InputError(f"{row}: the label is missing; if '{label}' is a class, list it in scenario.class_order")
+    if isinstance(label, bool) or not isinstance(label, int | float):
+        text = label.decode(errors="surrogateescape") if isinstance(label, bytes) else str(label)
+        return unicodedata.normalize("NFC", text.strip())
+    if label % 1 != 0:
+        raise InputError(f"{row}: the label {label} is not a whole number, so it names no class")
+    if not numbered or label == -1:
+        return str(int(label))
+    if not 0 <= label < len(numbered):
+        raise InputError(f"{row}: label {int(label)} has no class name")
+    return numbered[int(label)]
 
 
-def _label_column(table: Table, asked: str) -> str:
-    return pick(table.file, "label", table.columns, list(table.columns) if asked else _label_columns(table), asked)
+def _hashable(cell: object) -> object:
+    return None if isinstance(cell, list | dict) else cell
 
 
-def _label_columns(table: Table) -> list[str]:
+def _is_empty(cell: object) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _with_one_hot_joined(table: Table) -> Table:
+    """Roboflow and Kaggle may give a column for each class, with a 1 in one of them."""
+    flags = {name: [FLAGS.get(str(cell).lower()) for cell in cells] for name, cells in table.columns.items()}
+    if len(flags) < 2 or not all(None not in each for each in flags.values()) or any(map(_flag_split, flags)):
+        return table
+    labels = [tuple(name for name, flag in zip(flags, row) if flag) for row in zip(*flags.values())]
+    if 2 * sum(len(each) == 1 for each in labels) <= len(labels) or set(flags) & set(USUAL_NAMES["label"]):
+        return table
+    return dataclasses.replace(table, columns=table.columns | {ONE_HOT: list(labels)})
+
+
+def _label_column(table: Table, config: DataConfig) -> str:
+    fitting = list(table.columns) if config.label_column else _label_columns(table, config)
+    return pick(table.file, "label", table.columns, fitting, config.label_column)
+
+
+def _label_columns(table: Table, config: DataConfig) -> list[str]:
     """Those that could hold classes: not the splits or remarks, and not ids or captions, which never repeat."""
     if table.numbered:
         return list(table.numbered)
-    split, fitting = _split_column(table), []
-    for name, values in table.columns.items():
-        repeats = len(values) < ROWS_TO_JUDGE_BY or len(set(values)) < len(values)
-        free_text = name.lower().removesuffix("s") in REMARK_NAMES and len(table.columns) > 1
-        possible = repeats and name != split and not free_text and not all(map(_is_missing, values))
-        if possible or name.lower() in USUAL_NAMES["label"]:
+    if ONE_HOT in table.columns:
+        return [ONE_HOT]
+    split, fitting = _split_column(table, config), []
+    for name, cells in table.columns.items():
+        identifies = len(set(cells)) == len(cells) and (len(cells) >= MANY_ROWS or UNIQUE_NAME.fullmatch(name))
+        unfit = identifies or name == split or REMARK_NAME.fullmatch(name) or all(map(_is_empty, cells))
+        if name.lower() in USUAL_NAMES["label"] or not unfit:
             fitting.append(name)
     return fitting
 
 
-def _split_column(table: Table) -> str | None:
-    for name, values in table.columns.items():
-        distinct = {str(value) for value in values}
-        if name.lower() in SPLIT_NAMES and any(map(split_of, distinct)):
+def _split_column(table: Table, config: DataConfig) -> str | None:
+    if config.split_column == "none":
+        return None
+    if config.split_column:
+        return pick(table.file, "split", table.columns, list(table.columns), config.split_column)
+    for name, cells in table.columns.items():
+        if name == config.label_column or name.lower() in USUAL_NAMES["label"] or len(table.columns) == 1:
+            continue
+        texts = {str(cell) for cell in cells}
+        if _flag_split(name) and {text.lower() for text in texts} <= FLAGS.keys():
             return name
-        flags = {value.lower() for value in distinct} <= {"0", "1", "true", "false"}
-        if (flags and split_of(name)) or all(map(plain_split_of, distinct)):
+        splits = {plain_split_of(text) for text in texts if len(texts) < MANY_ROWS} - {None}
+        if (splits and SPLIT_NAME.fullmatch(name)) or ("train" in splits and len(splits) > 1):
             return name
     return None
 
 
-def _places(table: Table, label_column: str | None, names: list[str]) -> list[tuple[str, str | None]]:
-    """For each row, what gives its split, and that split: a column, the table's name, or the image's folder."""
-    column = _split_column(table)
-    if column is not None and column != label_column:
-        places = {value: _flagged(column, value) or split_of(str(value)) for value in set(table.columns[column])}
-        return [(f"{table.file.path}'s {column} '{value}'", places[value]) for value in table.columns[column]]
-    own = split_of_file(table.file)
-    found = []
-    for image, name in zip(table.images, names):
-        folders = image.parts[:-1] if isinstance(image, File) and not own else ()
-        placed = [each for each in folders if plain_split_of(each) and each != name]
-        found.append((f"{placed[-1]}/", plain_split_of(placed[-1])) if placed else (table.file.path, own))
-    return found
+def _flag_split(column: str) -> str | None:
+    """The split that a column such as `is_valid` marks."""
+    return plain_split_of(re.sub(r"^(is|in)(?![a-z])", "", column))
 
 
-def _flagged(column: str, value: object) -> str | None:
-    """For a column such as `is_valid` or `is_train`."""
-    split, flag = split_of(column), str(value).lower()
-    if split is None or flag not in ("0", "1", "true", "false"):
-        return None
-    if flag in ("1", "true"):
-        return split
-    return "test" if split == "train" else "train"
+def _places(table: Table, column: str | None, names: list[str]) -> list[Place]:
+    """For each row, what gives its split: a column, the table's name, the image's folder, or the table's."""
+    if column is not None:
+        cells = table.columns[column]
+        places = {cell: (f"{table.file.path}'s {column} '{cell}'", _split_of_cell(column, cell)) for cell in set(cells)}
+        return [places[cell] for cell in cells]
+    own: Place = table.file.path, split_of_file(table.file)
+    if split_of(table.file.parts[-1]) or not table.files:
+        return [own] * len(names)
+    folders = [[each for each in image.parts[:-1] if each != name] for image, name in zip(table.files, names)]
+    distinct = {folder for parts in folders for folder in parts}
+    # One folder with a split's word in its name may well be a class's, such as `bullet_train`.
+    split_of_folder = split_of if len({split_of(each) for each in distinct} - {None}) > 1 else plain_split_of
+    placed = {each: (f"{each}/", split_of_folder(each)) for each in distinct if split_of_folder(each)}
+    return [next((placed[each] for each in reversed(parts) if each in placed), own) for parts in folders]
+
+
+def _split_of_cell(column: str, cell: object) -> str | None:
+    flagged, flag = _flag_split(column), FLAGS.get(str(cell).lower())
+    if flagged is None or flag is None:
+        return split_of(str(cell))
+    if flag:
+        return flagged
+    return "test" if flagged == "train" else "train"

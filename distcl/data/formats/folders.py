@@ -1,10 +1,11 @@
 """One folder of images for each class, perhaps inside other folders, or below folders for the splits."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 from distcl.data.formats.naming import is_plain, plain_split_of, split_of
@@ -13,8 +14,11 @@ from distcl.data.images import Pictures
 from distcl.data.listing import File, Listing, Parts
 from distcl.errors import InputError
 
-NO_CLASS = {"unknown", "unlabeled", "unlabelled"}
-"""What people call the one folder that they put unlabelled test images in, to please a loader."""
+UNLABELLED_FOLDER = re.compile(r"(.*[\W_])?(unknown|unlabell?ed|pred|predict|predictions?|inference)", re.IGNORECASE)
+BATCH = re.compile(r"(19|20)\d\d(\D.*)?|(batch|part|session|day|run)\W?_?\d+", re.IGNORECASE)
+"""Folders that more likely divide one class than name several."""
+STRAYS = 2
+"""So many images among a folder's folders are previews."""
 CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "data"}
 
 
@@ -40,7 +44,7 @@ class Folder:
             yield from child.all_images()
 
 
-Level = tuple[str | None, Folder]
+ClassLevel = tuple[str | None, Folder]
 """A split, and a folder of that split whose own folders are classes."""
 
 
@@ -52,8 +56,10 @@ def folder_readings(listing: Listing, images: list[File], expected: Collection[s
     chain = _wrappers(root)
     top = chain[-1]
     layouts = _layouts(top, expected)
+    batches = all(BATCH.fullmatch(each.name) for each in top.folders)
     for depth, (outer, inner) in enumerate(pairwise(chain), 1):
-        if inner.name in expected or (inner.images and not plain_split_of(inner.name)):
+        could_be_a_class = (inner.images or (inner is top and batches)) and not plain_split_of(inner.name)
+        if inner.name in expected or could_be_a_class:
             layouts[f"level-{depth}"] = [(None, outer)]
 
     classes = {name: _classes(levels) for name, levels in layouts.items()}
@@ -61,10 +67,10 @@ def folder_readings(listing: Listing, images: list[File], expected: Collection[s
     readings = []
     for name, levels in layouts.items():
         if matches[name] == max(matches.values()):
-            found = classes[name]
-            doubtful = not matches[name] and ((len(found) == 1 and not expected) or all(map(_names_no_class, found)))
+            one_class_in_all = len(classes[name]) == 1 and not expected
+            doubtful = not matches[name] and (one_class_in_all or all(map(_names_no_class, classes[name])))
             about = f"class folders such as {'/'.join(levels[0][1].folders[0].parts)}/"
-            readings.append(Reading(name, about, partial(_read, listing, levels, expected), doubtful))
+            readings.append(Reading(name, about, cache(partial(_read, listing, levels, expected)), doubtful))
     return readings
 
 
@@ -88,18 +94,19 @@ def _wrappers(folder: Folder) -> list[Folder]:
     return chain
 
 
-def _layouts(top: Folder, expected: Collection[str]) -> dict[str, list[Level]]:
+def _layouts(top: Folder, expected: Collection[str]) -> dict[str, list[ClassLevel]]:
     depth = len(top.parts) + 1
-    as_classes: dict[str, list[Level]] = {f"level-{depth}": [(None, top)]}
+    as_classes: dict[str, list[ClassLevel]] = {f"level-{depth}": [(None, top)]}
     splits = [each for each in top.folders if split_of(each.name) and each.children]
     if splits:
         classes = {*expected, *(child.name for each in splits for child in each.folders)}
         levels = [(split_of(each.name), _class_level(each, classes)) for each in splits]
         levels.sort(key=lambda level: level[0] != "train")
-        if all(split_of(each.name) and each.name not in expected for each in top.folders):
+        placed = (split_of(each.name) or UNLABELLED_FOLDER.fullmatch(each.name) for each in top.folders)
+        if all(placed) and not any(each.name in expected for each in top.folders):
             return {"splits": levels}
-        return as_classes | {"splits": levels}
-    nests = [each for each in top.folders if not each.images]
+        return {"splits": levels} | as_classes
+    nests = [each for each in top.folders if each.children and len(each.images) <= STRAYS]
     branching = any(sum(not plain_split_of(name) for name in each.children) > 1 for each in nests)
     if branching and 2 * len(nests) > len(top.folders):
         return as_classes | {f"level-{depth + 1}": [(None, each) for each in nests]}
@@ -115,7 +122,7 @@ def _class_level(split: Folder, classes: Collection[str]) -> Folder:
     return chain[-1]
 
 
-def _classes(levels: list[Level]) -> set[str]:
+def _classes(levels: list[ClassLevel]) -> set[str]:
     return {each.name for _, level in levels for each in level.folders}
 
 
@@ -123,7 +130,7 @@ def _names_no_class(name: str) -> bool:
     return bool(plain_split_of(name)) or name.lower() in CONTAINERS
 
 
-def _read(listing: Listing, levels: list[Level], expected: Collection[str]) -> Content:
+def _read(listing: Listing, levels: list[ClassLevel], expected: Collection[str]) -> Content:
     _refuse_empty_classes(listing, levels)
     names = _classes(levels)
     if all(_names_no_class(name) and name not in expected for name in names):
@@ -135,12 +142,14 @@ def _read(listing: Listing, levels: list[Level], expected: Collection[str]) -> C
     found: dict[tuple[str, str | None], list[tuple[File, str]]] = defaultdict(list)
     for split, level in levels:
         for folder in level.folders:
-            nameless = folder.name.lower() in NO_CLASS or split_of(folder.name) or is_plain(folder.name)
+            nameless = UNLABELLED_FOLDER.fullmatch(folder.name) or split_of(folder.name) or is_plain(folder.name)
             label = UNLABELLED if nameless and len(level.folders) == 1 and folder.name not in trained else folder.name
             for image in folder.all_images():
                 below = image.parts[len(folder.parts) : -1]  # a class may hold its own splits
                 own = plain_split_of(below[0]) if below and not split else None
                 found["/".join(level.parts), split or own or "train"].append((image, label))
+    if any(split is None for split, _ in levels):
+        _refuse_a_lone_split(found, len(names))
     parts = []
     for (name, split), rows in found.items():
         files = [file for file, _ in rows]
@@ -149,10 +158,16 @@ def _read(listing: Listing, levels: list[Level], expected: Collection[str]) -> C
     return Content(parts, {file for rows in found.values() for file, _ in rows})
 
 
-def _refuse_empty_classes(listing: Listing, levels: list[Level]) -> None:
-    folders = {*listing.empty, *(file.parts[:-1] for file in listing.files)}
-    for split, level in levels:
-        depth = len(level.parts)
-        for parts in sorted(folders) if split in ("train", None) else ():
-            if len(parts) > depth and parts[:depth] == level.parts and parts[depth] not in level.children:
+def _refuse_a_lone_split(found: dict[tuple[str, str | None], list[tuple[File, str]]], classes: int) -> None:
+    """Splits below the classes are meant as such only if most classes have them."""
+    for (_, split), rows in found.items():
+        if split != "train" and 2 * len({label for _, label in rows}) <= classes:
+            raise InputError(f"{rows[0][0].path} is in a {split} folder, which most classes lack: rename that folder")
+
+
+def _refuse_empty_classes(listing: Listing, levels: list[ClassLevel]) -> None:
+    trained = {level.parts: level for split, level in levels if split in ("train", None)}
+    for parts in sorted({*listing.empty, *(file.parts[:-1] for file in listing.files)}):
+        for depth, name in enumerate(parts):
+            if parts[:depth] in trained and name not in trained[parts[:depth]].children:
                 raise InputError(f"class folder {listing.path.joinpath(*parts[: depth + 1])} has no images")

@@ -16,10 +16,12 @@ from distcl.data.images import Pictures
 from distcl.data.listing import File
 from distcl.errors import InputError
 
+IDX_NAME = re.compile(r"[-.]idx\d")
+
 
 def idx_readings(files: list[File], request: Request) -> list[Reading]:
     # torchvision keeps each file both packed and unpacked.
-    unique = {file.name.removesuffix(".gz"): file for file in reversed(files) if re.search(r"[-.]idx\d", file.name)}
+    unique = {file.name.removesuffix(".gz"): file for file in reversed(files) if IDX_NAME.search(file.name)}
     images = [file for _, file in sorted(unique.items()) if re.search(r"images[-.]idx3", file.parts[-1])]
     return [
         Reading(name, f"IDX files such as {first_for_training(found).name}", partial(_read, found, unique, request))

@@ -34,7 +34,7 @@ def split_of_file(file: File) -> str | None:
 
 
 def first_for_training(files: list[File]) -> File:
-    return max(files, key=lambda file: split_of_file(file) == "train")
+    return next((file for file in files if split_of_file(file) == "train"), files[0])
 
 
 def data_sets(files: Iterable[File]) -> dict[str, list[File]]:
@@ -50,8 +50,12 @@ def data_sets(files: Iterable[File]) -> dict[str, list[File]]:
         subjects = {file: _subject(file.parts[-1].removesuffix(".gz").rpartition(".")[0]) for file in together}
         trained = {subjects[file] for file in together if split_of(file.parts[-1]) == "train"}
         for file in together:
-            # A file that belongs to none of them, such as a common test split, goes with each.
-            owners = [""] if len(trained) < 2 else [subjects[file]] if subjects[file] in trained else sorted(trained)
+            if len(trained) < 2:
+                owners = [""]
+            elif subjects[file] in trained:
+                owners = [subjects[file]]
+            else:  # a common test split, say, goes with each
+                owners = sorted(trained)
             for owner in owners:
                 found["/".join(filter(None, (*folder, owner)))].append(file)
     return {name or f"*{together[0].suffix}": together for name, together in found.items()}

@@ -14,6 +14,7 @@ from distcl.data.formats.columns import class_names, pick
 from distcl.data.formats.naming import data_sets, is_plain, split_of, split_of_file
 from distcl.data.formats.readings import UNLABELLED, Content, Part, Reading, Request
 from distcl.data.images import Pictures
+from distcl.data.levels import Levels, suits, to_8_bits
 from distcl.data.listing import File
 from distcl.errors import InputError
 
@@ -40,15 +41,30 @@ def _read(files: list[File], request: Request) -> Content:
             images = arrays[image_key] if arrays[image_key].ndim == 4 else arrays[image_key][..., None]
             if images.shape[3] not in (1, 3, 4):
                 images = np.moveaxis(images, 1, 3)
+            if not request.config.pixel_range:
+                images = _as_bytes_if_usual(images)
             rows = [f"{file.path}, {image_key}[{row}]" for row in range(len(images))]
             if label_key is None:
                 names = [UNLABELLED] * len(images)
             else:
-                names = class_names(arrays[label_key].ravel().tolist(), (), rows, request.expected)
+                names = class_names(arrays[label_key].ravel().tolist(), (), rows)
             content.parts.append(Part(name, split, Pictures(images, names, rows)))
             used |= {image_key, label_key}
         content.left_out["other arrays"] += len(arrays.keys() - used)
     return content
+
+
+def _as_bytes_if_usual(images: np.ndarray) -> np.ndarray:
+    """Arrays from 0 to 1 or from 0 to 255 are 8-bit images in a wider type. A 16-bit type means what it says."""
+    if images.dtype.name in ("uint8", "uint16", "int16") or images.dtype.kind not in "biuf" or not images.size:
+        return images
+    extent = Levels(float(images.min()), float(images.max()))
+    for levels in (Levels(0, 1), Levels(0, 255)):
+        if suits(levels, extent, clipped=0):
+            return np.concatenate(
+                [to_8_bits(chunk, levels) for chunk in np.array_split(images, len(images) // 1024 + 1)]
+            )
+    return images
 
 
 def _pairs(file: File, arrays: Arrays, request: Request) -> list[tuple[str, str | None, str, str | None]]:

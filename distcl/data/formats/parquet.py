@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distcl import memory
-from distcl.data.formats.columns import Table, content_of, pick
+from distcl.data.formats.columns import USUAL_NAMES, Table, content_of, pick, plain_cells
 from distcl.data.formats.naming import data_sets, first_for_training
 from distcl.data.formats.readings import Content, Reading, Request
 from distcl.data.listing import File
@@ -58,13 +58,14 @@ def _read_shards(files: list[File], request: Request) -> Content:
 def _read_shard(file: File, asked: str) -> Table:
     table = _read(file)
     fitting = [field.name for field in table.schema if _holds_images(field)]
-    images = table[pick(file, "image", table.column_names, fitting, asked)]
+    column = pick(file, "image", table.column_names, fitting, asked)
+    images = table[column]
     if pa.types.is_struct(images.type):
         images = pc.struct_field(images, "bytes")
     rows = [f"{file.path}, row {row}" for row in range(len(table))]
     if images.null_count:
         raise InputError(f"{rows[images.is_null().to_numpy().argmax()]}: the image is missing")
-    return Table(file, images.to_pylist(), rows, _plain_columns(table), _numbered(table, file))
+    return Table(file, column, images.to_pylist(), rows, _plain_columns(table), _numbered(table, file))
 
 
 @contextmanager
@@ -85,11 +86,12 @@ def _read(file: File) -> pa.Table:
 
 
 def _plain_columns(table: pa.Table) -> dict[str, list[object]]:
-    return {
-        field.name: table[field.name].to_pylist()
-        for field in table.schema
-        if not (_holds_images(field) or pa.types.is_nested(field.type) or field.name.startswith("__"))
-    }
+    columns = {}
+    for field in table.schema:
+        bulky = _holds_images(field) or (pa.types.is_nested(field.type) and field.name not in USUAL_NAMES["label"])
+        if not bulky and not field.name.startswith("__"):
+            columns[field.name] = table[field.name].to_pylist()
+    return plain_cells(columns)
 
 
 def _numbered(table: pa.Table, file: File) -> dict[str, list[str]]:

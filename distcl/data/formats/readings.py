@@ -21,6 +21,8 @@ class Request:
     """Names that are known to be classes, from the model or from `scenario.class_order`."""
     numbered: Sequence[str] = ()
     """The classes that integer labels stand for, in files that name none."""
+    for_training: bool = True
+    """If not, the held-out splits need no training split beside them."""
 
 
 class Part(NamedTuple):
@@ -39,6 +41,8 @@ class Content:
     order: Sequence[str] = ()
     """The classes' own order, if the files give one."""
     left_out: Counter[str] = field(default_factory=Counter)
+    columns: str = ""
+    """Which columns were read, for the log."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Source:
     left_out: Counter[str] = field(default_factory=Counter)
 
 
-def source_of(content: Content, layout: str) -> Source:
+def source_of(content: Content, layout: str, for_training: bool) -> Source:
     """Sets unlabelled images aside and joins each split's parts. Validation stands in for an absent test."""
     parts, left_out = [], content.left_out
     for part in content.parts:
@@ -75,7 +79,9 @@ def source_of(content: Content, layout: str) -> Source:
         raise InputError(f"there is no labelled image in {layout}")
 
     splits = {split: Pictures.join([part.pictures for part in alike]) for split, alike in _by_split(parts).items()}
-    present = set(splits["train"].names)
+    if for_training and "train" not in splits:
+        raise InputError(f"{parts[0].name} is a {parts[0].split} split, but there is no training split beside it")
+    present = {name for split, each in splits.items() if split == "train" or not for_training for name in each.names}
     for split, pictures in splits.items():
         if unseen := set(pictures.names) - present:
             raise InputError(f"class {min(unseen)!r} has {split} images but no training images")
@@ -85,7 +91,8 @@ def source_of(content: Content, layout: str) -> Source:
     if "validation" in splits and "test" not in splits:
         splits["test"] = splits.pop("validation")
     listed = [name for name in dict.fromkeys(content.order) if name in present]
-    return Source(listed + sorted(present.difference(listed), key=_natural), splits, layout, left_out)
+    classes = listed + sorted(present.difference(listed), key=_natural)
+    return Source(classes, splits, f"{layout} ({content.columns})" if content.columns else layout, left_out)
 
 
 def _by_split(parts: list[Part]) -> dict[str, list[Part]]:
@@ -102,8 +109,6 @@ def _by_split(parts: list[Part]) -> dict[str, list[Part]]:
             f"{example.name} is a {split} split, but which is {splits[None][0].name}? "
             "Put train, validation or test in its name, or move it away"
         )
-    if "train" not in placed:
-        raise InputError(f"{example.name} is a {split} split, but there is no training split beside it")
     return placed
 
 

@@ -11,13 +11,17 @@ from typing import NamedTuple
 import charset_normalizer
 
 from distcl import memory
+from distcl.data.formats.columns import plain_cells
 from distcl.data.formats.parquet import read_columns
 from distcl.data.listing import File
+from distcl.data.pixels import has_image_suffix
 from distcl.errors import InputError
 
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 200
+SAMPLE_CHARACTERS = 2**16
+MISSING = ("#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null")
 BYTES_PER_CHARACTER = 12
 """About what a cell takes as a Python string, for each of its characters."""
 HEADER_WORDS = re.compile(r"file|image|img|path|photo|name|\bid\b|label|class", re.IGNORECASE)
@@ -29,9 +33,11 @@ class Sheet(NamedTuple):
     """Where each row is, for messages."""
     numbered: dict[str, list[str]]
     """The classes that a column's integers stand for."""
+    missing: tuple[str, ...] = ()
+    """Texts that stand for an empty cell."""
 
 
-def read_sheet(file: File, names_an_image: Callable[[str], bool]) -> Sheet:
+def read_sheet(file: File, finds_an_image: Callable[[str], bool]) -> Sheet:
     """Cells that name images show where a spreadsheet's table begins, and how its cells are parted."""
     if file.suffix == ".parquet":
         columns, numbered = read_columns(file)
@@ -44,7 +50,10 @@ def read_sheet(file: File, names_an_image: Callable[[str], bool]) -> Sheet:
         raise InputError(f"{file.path} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV UTF-8")
     if file.suffix in (".jsonl", ".ndjson"):
         return _json_lines(file, str(text))
-    return _delimited(file, str(text), names_an_image)
+    suffixed = any(
+        has_image_suffix(word.strip()) for word in re.split(f'[{DELIMITERS}"\r\n]', str(text)[:SAMPLE_CHARACTERS])
+    )
+    return _delimited(file, str(text), has_image_suffix if suffixed else finds_an_image)
 
 
 def _json_lines(file: File, text: str) -> Sheet:
@@ -57,13 +66,12 @@ def _json_lines(file: File, text: str) -> Sheet:
                 raise InputError(f"{file.path}, line {number}: this is not one JSON object") from None
     keys = dict.fromkeys(key for record in records.values() for key in record)
     columns = {key: [record.get(key) for record in records.values()] for key in keys}
-    plain = {key: values for key, values in columns.items() if not any(isinstance(v, list | dict) for v in values)}
-    return Sheet(plain, list(records), {})
+    return Sheet(plain_cells(columns), list(records), {})
 
 
 def _delimited(file: File, text: str, names_an_image: Callable[[str], bool]) -> Sheet:
     def fitness(delimiter: str) -> int:
-        sample = islice(csv.reader(io.StringIO(text[: 2**16], newline=""), delimiter=delimiter), SAMPLE_ROWS)
+        sample = islice(csv.reader(io.StringIO(text[:SAMPLE_CHARACTERS], newline=""), delimiter=delimiter), SAMPLE_ROWS)
         return sum(len(cells) > 1 and any(names_an_image(cell.strip(' "')) for cell in cells) for cells in sample)
 
     try:
@@ -93,4 +101,4 @@ def _delimited(file: File, text: str, names_an_image: Callable[[str], bool]) -> 
         name = header[position] if position < len(header) else ""
         name = f"column {position + 1}" if not name or name in columns else name
         columns[name] = [cells[position] if position < len(cells) else "" for cells in body.values()]
-    return Sheet(columns, [f"{file.path}, line {number}" for number in body], {})
+    return Sheet(columns, [f"{file.path}, line {number}" for number in body], {}, MISSING)

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from distcl.data.formats.naming import split_of, split_of_file
 from distcl.data.formats.readings import Content, Reading, Request
 from distcl.data.formats.spreadsheets import SAMPLE_ROWS, Sheet, read_sheet
 from distcl.data.listing import File, Parts, split_path
-from distcl.data.pixels import SUFFIXES, UNREADABLE_SUFFIXES
+from distcl.data.pixels import has_image_suffix
 from distcl.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
@@ -29,6 +29,7 @@ class Finder:
     def __init__(self, images: Callable[[], Iterable[File]]) -> None:
         """`images` is called only if it is needed: around a table that is named as the source, there may be many."""
         self._list = images
+        self._near: dict[File, list[Callable[[File], bool]]] = {}
 
     def find(self, cell: str, table: File) -> list[File]:
         """More than one image means that the cell is ambiguous."""
@@ -42,14 +43,23 @@ class Finder:
                 return [File(from_table, os.path.normpath(path))]
 
         found = self._ending_in(_folded(part for part in parts if part != ".."))
-        split = split_of_file(table)
-        for closer in (
-            lambda image: image.parts == from_table,
-            lambda image: image.parts[: len(table.parts) - 1] == table.parts[:-1],
-            lambda image: split and split in map(split_of, image.parts[:-1]),
-        ):
-            found = list(filter(closer, found)) or found
-        return found
+        for is_near in self._neighbourhoods(table):
+            found = list(filter(is_near, found))
+        return [image for image in found if image.parts == from_table] or found
+
+    def _neighbourhoods(self, table: File) -> list[Callable[[File], bool]]:
+        """If the table's folder or its split's has images, a cell means one of those, and no namesake elsewhere."""
+
+        def in_its_folder(image: File) -> bool:
+            return image.parts[: len(table.parts) - 1] == table.parts[:-1]
+
+        def in_its_split(image: File) -> bool:
+            return split is not None and split in map(split_of, image.parts[:-1])
+
+        if table not in self._near:
+            split = split_of_file(table)
+            self._near[table] = [each for each in (in_its_folder, in_its_split) if any(map(each, self._images))]
+        return self._near[table]
 
     def _ending_in(self, cell: Parts) -> list[File]:
         """One path must be the end of the other, so that a missing `cat/1.png` is never taken for `dog/1.png`."""
@@ -61,9 +71,13 @@ class Finder:
         return []
 
     @cached_property
+    def _images(self) -> list[File]:
+        return list(self._list())
+
+    @cached_property
     def _by_end(self) -> dict[Parts, list[File]]:
         index = defaultdict(list)
-        for image in self._list():
+        for image in self._images:
             *folders, name = _folded(image.parts)
             for last in {name, name.rpartition(".")[0] or name}:
                 for start in range(len(folders) + 1):
@@ -77,47 +91,45 @@ class Listed(NamedTuple):
 
 
 def table_readings(files: list[File], finder: Finder, request: Request) -> list[Reading]:
-    """Tables that list different images are the parts of one data set. Those that list the same ones are rivals."""
     listed, faulty = [], []
     for file in files:
-        if "submission" in file.parts[-1].lower() and len(files) > 1:  # Kaggle's sample, whose labels are dummies
-            continue
+        sheet, columns = None, []
         try:
-            sheet = read_sheet(file, partial(_names_an_image, finder, file))
-        except InputError as error:
-            faulty.append(Reading(file.name, f"the table {file.name}", partial(_raise, error), last_resort=True))
-            continue
-        if columns := _image_columns(sheet, finder, file):
-            try:
+            sheet = read_sheet(file, partial(_finds_an_image, finder, file))
+            if columns := _image_columns(sheet, finder, file):
                 listed.append(_listed(file, sheet, columns, finder, request.config.image_column))
-            except InputError as error:
-                stale = not any(finder.find(str(cell), file) for cell in sheet.columns[columns[0]][:SAMPLE_ROWS])
-                faulty.append(Reading(file.name, f"the table {file.name}", partial(_raise, error), stale))
+        except InputError as error:
+            cells = sheet.columns[columns[0]][:SAMPLE_ROWS] if sheet and columns else []
+            unrelated = not any(finder.find(str(cell), file) for cell in cells)
+            faulty.append(Reading(file.name, f"the table {file.name}", partial(_raise, error), last_resort=unrelated))
 
-    placed = [each for each in listed if split_of_file(each.table.file)]
-    paths = [{image.path for image in _files(each.table)} for each in listed]
-    if len(placed) == len(listed) or sum(map(len, paths)) == len(set().union(*paths)):
-        groups = [listed]
-    else:
-        groups = [placed, *([each] for each in listed if not split_of_file(each.table.file))]
-    readings = []
-    for group in filter(None, groups):
+    groups, readings = _data_sets(listed), []
+    for group in groups:
         names = [each.table.file.name for each in group]
-        about = f"the table{'s' * (len(names) > 1)} {', '.join(names[:3])}"
-        labelled = request.config.label_column or any(has_labels(each.table) for each in group)
-        readings.append(Reading(names[0], about, partial(_read, group, request), last_resort=not labelled))
-    if any(not each.last_resort for each in faulty) and len(groups) == 1:
-        return faulty  # the others are that data set's other parts
+        about = f"the table {names[0]}" if len(names) == 1 else f"the tables {', '.join(names[:3])}"
+        labelled = any(has_labels(each.table, request.config) for each in group)
+        readings.append(Reading(names[0], about, cache(partial(_read, group, request)), last_resort=not labelled))
+    broken = [each for each in faulty if not each.last_resort]
+    if broken and len(groups) < 2:
+        return broken[:1]  # the other tables are the same data set's other parts
     return readings + faulty
 
 
-def has_image_suffix(cell: str) -> bool:
-    suffix = "." + cell.rpartition(".")[2].lower()
-    return "." in cell and (suffix in SUFFIXES or suffix in UNREADABLE_SUFFIXES)
+def _data_sets(listed: list[Listed]) -> list[list[Listed]]:
+    """Tables are the parts of one data set if they are its splits, or list other images under the same headings."""
+    placed = [each for each in listed if split_of_file(each.table.file)]
+    paths = [{image.path for image in each.table.files} for each in listed]
+    disjoint = sum(map(len, paths)) == len(set().union(*paths))
+    alike = len({frozenset(each.table.columns) for each in listed if each.table.columns}) < 2
+    if len(placed) == len(listed) or (disjoint and alike):
+        groups = [listed]
+    else:
+        groups = [placed, *([each] for each in listed if not split_of_file(each.table.file))]
+    return [group for group in groups if group]
 
 
-def _names_an_image(finder: Finder, table: File, cell: str) -> bool:
-    return has_image_suffix(cell) or bool(finder.find(cell, table))
+def _finds_an_image(finder: Finder, table: File, cell: str) -> bool:
+    return bool(finder.find(cell, table))
 
 
 def _image_columns(sheet: Sheet, finder: Finder, file: File) -> list[str]:
@@ -153,9 +165,12 @@ def _listed(file: File, sheet: Sheet, fitting: list[str], finder: Finder, asked:
         else:
             missing.append(f"{sheet.rows[row]}: there is no image '{cell}'")
     if missing:
-        raise InputError("\n".join(missing[:10] + [f"and {len(missing) - 10:,} more"] * (len(missing) > 10)))
+        more = [f"and {len(missing) - 10:,} more"] if len(missing) > 10 else []
+        raise InputError("\n".join([*missing[:10], *more]))
     columns = {name: [cells[row] for row in kept] for name, cells in sheet.columns.items() if name != column}
-    return Listed(Table(file, images, [sheet.rows[row] for row in kept], columns, sheet.numbered), left_out)
+    return Listed(
+        Table(file, column, images, [sheet.rows[row] for row in kept], columns, sheet.numbered, sheet.missing), left_out
+    )
 
 
 def _read(group: list[Listed], request: Request) -> Content:
@@ -172,10 +187,6 @@ def _read(group: list[Listed], request: Request) -> Content:
         content.left_out["repeated rows"] += len(names) - len(first)
         content.parts[position] = part._replace(pictures=part.pictures.select(list(first.values())))
     return content
-
-
-def _files(table: Table) -> list[File]:
-    return [image for image in table.images if isinstance(image, File)]
 
 
 def _raise(error: InputError) -> Content:

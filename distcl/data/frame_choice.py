@@ -29,10 +29,10 @@ def choose_frame(config: DataConfig, tasks: list[list[Selection]], frame: Frame 
     return frame
 
 
-def with_missing_levels(frame: Frame, selection: Selection) -> Frame:
-    """For images that are only labelled: a kind of deep image that the model has not met is scaled as one set."""
-    found = {kind: levels_for(extent) for kind, extent in _extents(_headers([selection], False)).items()}
-    return dataclasses.replace(frame, levels=found | frame.levels)
+def refuse_unsuited(frame: Frame, selections: list[Selection]) -> None:
+    """Refuses deep images whose detail the model's levels would destroy."""
+    if frame.levels and not frame.window:
+        _refuse_unsuited(frame.levels, _extents(_headers(selections, alike=False)))
 
 
 def _headers(selections: list[Selection], alike: bool) -> Iterator[Header]:
@@ -79,16 +79,24 @@ def _extents(headers: Iterable[Header]) -> dict[Kind, Levels]:
 
 
 def _with_levels(frame: Frame, config: DataConfig, headers: list[Header]) -> Frame:
-    levels, given = dict(frame.levels), Levels(*config.pixel_range) if config.pixel_range else None
-    for kind, extent in _extents(headers).items():
-        stored = levels.setdefault(kind, given or levels_for(extent))
-        if given and given != stored:
-            raise InputError(f"data.pixel_range cannot change in an update: the stored model has {stored}")
-        if not given and not suits(stored, extent):
-            both = union([stored, extent])
+    if config.pixel_range:
+        window = Levels(*config.pixel_range)
+        for stored in filter(None, (frame.window, *frame.levels.values())):
+            if not np.allclose(window, stored, rtol=1e-5, atol=0):
+                raise InputError(f"data.pixel_range cannot change in an update: the stored model has {stored}")
+        return dataclasses.replace(frame, window=frame.window or window)
+    if frame.window or not frame.viewed:
+        return frame
+    extents = _extents(headers)
+    _refuse_unsuited(frame.levels, extents)
+    return dataclasses.replace(frame, levels={kind: levels_for(each) for kind, each in extents.items()} | frame.levels)
+
+
+def _refuse_unsuited(levels: dict[Kind, Levels], extents: dict[Kind, Levels]) -> None:
+    for kind, stored in levels.items():
+        if kind in extents and not suits(stored, extents[kind]):
             raise InputError(
-                f"later images have values of {extent}, but the first ones set black and white to {stored}, which "
-                f"would lose their detail. To learn both, start a run with data.pixel_range={both}; "
-                f"to accept the loss, set data.pixel_range={stored}"
+                f"some images have values of {extents[kind]}, but the first task's set black and white to {stored}, "
+                f"which would lose their detail. Scale them alike, or start a run with "
+                f"data.pixel_range={union([stored, extents[kind]])}; to learn them with the loss, set it to {stored}"
             )
-    return dataclasses.replace(frame, levels=levels)
