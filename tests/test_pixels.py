@@ -187,6 +187,7 @@ def test_a_model_of_8_bits_takes_deep_images_at_their_usual_range_or_not_at_all(
     assert {each[1:] for each in model.predict([dark, dark.astype("u2") * 257, dark / 255, dark * 1.0])} == {
         model.predict([dark] * 4)[0][1:]
     }
+    assert model.predict((dark // 5).astype("u2") * 257) == model.predict(dark // 5)
     np.savez(tmp_path / "a.npz", x=awkward.plain(MASK)[None] / 255, y=["line"])
     assert model.evaluate(tmp_path / "a.npz")["accuracy"] == 1
     with pytest.raises(distcl.InputError, match="has learned no image with values like"):

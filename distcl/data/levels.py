@@ -65,7 +65,8 @@ def levels_of_image(values: np.ndarray, stored: Levels | None) -> Levels:
             raise ValueError(f"its values, {extent}, do not suit the model's range from black to white, {stored}")
         return stored
     usual = Levels(0, 2**16 - 1 if values.dtype.name == "uint16" else 1 if extent.white <= 1 else 255)
-    if _overshoot(usual, extent) > 0 or 0 < extent.white < LEAST_USE * usual.white:
+    widened = usual.white > 255 and not (values % 257).any()  # 8 bits, saved as 16
+    if not widened and (_overshoot(usual, extent) > 0 or 0 < extent.white < LEAST_USE * usual.white):
         raise ValueError(f"the model has learned no image with values like its {extent}: save it with 8 bits")
     return usual
 

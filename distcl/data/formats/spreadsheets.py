@@ -45,7 +45,7 @@ def read_sheet(file: File, finds_an_image: Callable[[str], bool]) -> Sheet:
         return Sheet(columns, [f"{file.path}, row {row}" for row in range(count)], numbered)
     content = file.read()
     memory.require(BYTES_PER_CHARACTER * len(content), file.path, "give a part of the table")
-    text = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, threshold=1).best()
+    text = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS).best()
     if text is None:
         raise InputError(f"{file.path} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV UTF-8")
     if file.suffix in (".jsonl", ".ndjson"):
