@@ -114,8 +114,8 @@ def test_fetril_s_translated_features_keep_old_classes(accuracy, monkeypatch):
 
 
 def test_fecam_s_covariances_keep_old_classes_better_than_their_means_alone(accuracy, monkeypatch):
-    def identity(covariance, *_):
-        return torch.eye(len(covariance), dtype=covariance.dtype)
+    def identity(covariances, *_):
+        return torch.eye(covariances.shape[1], dtype=covariances.dtype).expand_as(covariances)
 
     method = {"name": "fecam", "train": training(20)}
     whole = accuracy({"tasks": 5}, method)
