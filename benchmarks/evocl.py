@@ -1,4 +1,4 @@
-"""One generation of EvoCL against its peers, and how it scales: `python -m benchmarks.evocl`."""
+"""One generation of EvoCL's `truncation` against its peers, and how it scales: `python -m benchmarks.evocl`."""
 
 import itertools
 import logging
@@ -15,7 +15,7 @@ from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.evocl.evolution import advance
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.population import Population
+from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.models.backbones import Architecture
 from distcl.runtime.connect import connected, inline_pool, open_pool
 from distcl.runtime.inline import threads
@@ -26,14 +26,17 @@ SMALL = ["method.widths=[128,64]", "method.latent=32", "method.alpha=0", "method
 UNSTEERED = ["method.mutation.steer=false", "method.mutation.sigma=1e-3"]
 
 
-class Measured(Population):
+class Measured(TruncationPopulation):
     def peak_megabytes(self, _):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def host(pool, *changes):
     """The population of `evocl-fashion`'s last task, on random images."""
-    config, rng = load_config("evocl-fashion", changes).method, np.random.default_rng(0)
+    config, rng = (
+        load_config("evocl-fashion", ["method.selection=truncation", *changes]).method,
+        np.random.default_rng(0),
+    )
     architecture = Architecture.of(config, Inputs((1, 28, 28), (0.5,), (0.3,)))
     labels = np.concatenate([rng.integers(8, 10, 2000), np.arange(2000) // 200])
     data = Split(rng.integers(0, 256, (4000, 1, 28, 28), np.uint8), labels)

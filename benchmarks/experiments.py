@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distcl.config import load_config, presets
+from distcl.config import presets
 
 SEEDS = (0, 1, 2)
 DATA = {"mnist": "mnist", "fashion": "fashion-mnist"}
@@ -21,18 +21,20 @@ def method(**keys):
 
 
 def evocl():
-    generations = load_config("evocl-mnist").method.generations
     for data in DATA:
         for tasks in (5, 3):
-            name, split = f"evocl/{data}-t{tasks}", (f"scenario.tasks={tasks}",)
-            yield f"{name}-default", Experiment(f"evocl-{data}", split)
-            yield f"{name}-frozen", Experiment(f"evocl-{data}", split + method(freeze_extractor=True))
-            yield f"{name}-sgd", Experiment(f"evocl-{data}", split + method(optimizer="sgd"))
-            short = method(epochs=0, generations=generations, train__epochs=3, chunk=24)
+            name, preset, split = f"evocl/{data}-t{tasks}", f"evocl-{data}", (f"scenario.tasks={tasks}",)
+            yield f"{name}-default", Experiment(preset, split)
+            for offspring in (16, 1024) if (data, tasks) == ("mnist", 5) else ():
+                yield f"{name}-{offspring}", Experiment(preset, split + method(offspring=offspring))
+            yield f"{name}-frozen", Experiment(preset, split + method(freeze_extractor=True))
+            yield f"{name}-adam", Experiment(preset, split + method(optimizer="adam"))
+            yield f"{name}-truncation", Experiment(preset, split + method(selection="truncation"))
+            short = method(epochs=0, generations=200, train__epochs=3, chunk=24)
             yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short, (0,))
     for tasks in (5, 10):
         name, split = f"evocl/cifar100-t{tasks}", (f"scenario.tasks={tasks}",)
-        yield f"{name}-default", Experiment("evocl-cifar100", split)
+        yield f"{name}-truncation", Experiment("evocl-cifar100", split)
         yield f"{name}-frozen", Experiment("evocl-cifar100", split + method(freeze_extractor=True))
         descent = method(optimizer="sgd", generations=200, sgd_lr=0.05, alpha=10)
         yield f"{name}-sgd", Experiment("evocl-cifar100", split + descent)

@@ -3,6 +3,7 @@ data: {source: cifar100}
 scenario: {class_order: icarl}
 method:
   name: evocl
+  selection: truncation
   backbone: convnet
   widths: [32, 64, 128]
   latent: 256

@@ -24,6 +24,7 @@ from distcl.parsing import flatten, split_choices
 from distcl.store.disk import PARTIAL
 from distcl.store.files import Folder, Location
 from distcl.store.folder import RunFolder
+from distcl.store.migrations import upgrade_config
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def members_of(folder: Folder, changes: Mapping[str, Any], trust_code: bool) -> 
     code: Code = "import" if trust_code else "refuse"
     if "data.source" in changes and len({str(dict(flatten(run.config)).get("data.source")) for run in runs}) > 1:
         raise InputError("data.source: this sweep's runs have different data; resume them one by one")
-    return [Member(run.name, run.label, resolve_config(run.config, changes, code)) for run in runs]
+    return [Member(run.name, run.label, resolve_config(upgrade_config(run.config), changes, code)) for run in runs]
 
 
 def finish(folder: Folder, members: list[Member], address: str | None, arguments: list[str]) -> dict[str, str]:

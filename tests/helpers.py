@@ -33,7 +33,6 @@ _GAN = {"generator": {"width": 8, "iterations": 6, "batch_size": 8}}
 TINY = {
     "evocl": _SMALL
     | {
-        "parents": 4,
         "offspring": 14,
         "chunk": 4,
         "generations": 12,

@@ -11,23 +11,24 @@ from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.evocl import evolution, probes
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.population import Population
 from distcl.methods.evocl.space import SHRINKAGE, discriminants
+from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.models.backbones import Architecture
 from distcl.models.linear import fit_drift, fit_head
 from distcl.randomness import numpy_rng
 from tests.helpers import CPU, needs_data, run, state_of, tiny, weights
 
+TRUNCATION = {"selection": "truncation", "parents": 4}
 UNSTEERED = {"steer": False, "sigma": 0.02}
 
 
 def population(**keys):
-    config, rng = load_config(tiny("evocl", "digits", **keys)).method, np.random.default_rng(0)
+    config, rng = load_config(tiny("evocl", "digits", **TRUNCATION, **keys)).method, np.random.default_rng(0)
     architecture = Architecture.of(config, Inputs((1, 8, 8), (0.0,), (1.0,)))
     data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
     buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
     past = {"network": weights_of(Individual(architecture, 3)), "buffer": buffer, "real": 50, "old_probes": 60}
-    unit = Population(CPU, (0, 1), config, architecture, data, past, 10)
+    unit = TruncationPopulation(CPU, (0, 1), config, architecture, data, past, 10)
     unit.restore(unit.around(weights_of(Individual(architecture, 5, config.adapter_width)) | {
         name: value for name, value in past["network"].items() if name.startswith("extractor")
     }))  # fmt: skip
@@ -131,10 +132,14 @@ def test_the_head_is_logistic_regression_and_the_drift_least_squares():
     ("keys", "changes"),
     [
         ({}, True),
+        (TRUNCATION, True),
         ({"optimizer": "sgd"}, True),
-        ({"refit": False, "mutation": UNSTEERED, "probes": {"clusters": 0}}, True),
-        ({"backbone": "convnet", "widths": [4]}, True),
-        ({"freeze_extractor": True, "refit": False}, False),
+        ({"optimizer": "adam"}, True),
+        ({"refit": False, "adapter_width": 4, "probes": {"clusters": 0}}, True),
+        (TRUNCATION | {"refit": False, "mutation": UNSTEERED, "probes": {"clusters": 0}}, True),
+        (TRUNCATION | {"backbone": "convnet", "widths": [4]}, True),
+        (TRUNCATION | {"freeze_extractor": True, "refit": False}, False),
+        ({"freeze_extractor": True, "refit": False, "adapter_width": 4, "optimizer": "sgd"}, False),
     ],
 )
 def test_every_layer_of_the_extractor_changes_unless_frozen(keys, changes, data, tmp_path):
@@ -145,18 +150,23 @@ def test_every_layer_of_the_extractor_changes_unless_frozen(keys, changes, data,
         assert moved > 1e-5 if changes else moved == 0
 
 
-@pytest.mark.parametrize("mutation", [{}, UNSTEERED])
-def test_resuming_after_a_snapshot(mutation, data, tmp_path, monkeypatch):
-    whole, advance = run(tiny("evocl", data, mutation=mutation), tmp_path / "a"), evolution.advance
+@pytest.mark.parametrize("keys", [{}, TRUNCATION, TRUNCATION | {"mutation": UNSTEERED}])
+def test_resuming_after_a_snapshot(keys, data, tmp_path, monkeypatch):
+    whole, advance = run(tiny("evocl", data, **keys), tmp_path / "a"), evolution.advance
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(evolution, "advance", lambda *a: 1 / 0 if a[2] == 8 else advance(*a))
-        run(tiny("evocl", data, mutation=mutation), tmp_path / "b", "cluster.checkpoint_seconds=0")
+        run(tiny("evocl", data, **keys), tmp_path / "b", "cluster.checkpoint_seconds=0")
     assert weights(distcl.resume(tmp_path / "b", progress=False)) == weights(whole)
+
+
+def test_the_poster_s_keys_are_never_ignored():
+    with pytest.raises(distcl.InputError, match=r"set method\.selection=truncation"):
+        load_config("evocl-mnist", ["method.mutation.sigma=0.1"])
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_model(data, tmp_path):
     with pytest.raises(distcl.DistclError, match="task 1, generation 0"):
-        run(tiny("evocl", data, mutation={"sigma": 1e35}), tmp_path)
+        run(tiny("evocl", data, **TRUNCATION, mutation={"sigma": 1e35}), tmp_path)
     assert state_of(tmp_path)["buffer"]["labels"].max() == 1
 
 
@@ -167,7 +177,8 @@ def test_evolving_beats_freezing_on_mnist(tmp_path):
         "scenario.tasks=2",
         "method.widths=[128]",
         "method.latent=16",
-        "method.generations=150",
+        "method.generations=60",
+        "method.probes.draws=10000",
     ]
     evolved = run("evocl-mnist", tmp_path / "a", *short).summary["validation"]["final_accuracy"]
     frozen = run("evocl-mnist", tmp_path / "b", *short, "method.freeze_extractor=true").summary["validation"]

@@ -70,7 +70,6 @@ HUGE = [
     ("evocl", "batch_size={}", 10**7),
     ("evocl", "probes.draws={}", 10**9),
     ("evocl", "adapter_width={}", 10**7),
-    ("evocl", "mutation.rank={}", 10**7),
 ]
 
 
@@ -90,14 +89,26 @@ def test_a_huge_setting_is_refused_by_its_key(name, setting, value, absurd):
         ("fetril", ["per_class=100000"], {"classes": 1000, "images": 200_000}, "per_class"),
         ("cleas", ["kernels=[3,3]", "batch_size=300"], {"shape": (3, 512, 512)}, "batch_size"),
         ("cleas", ["widths=[2000,2000]", "group=1000", "rollouts=1000", "candidates=1000"], {}, "group"),
-        ("evocl", ["chunk=100000", "offspring=100000"], {}, "chunk"),
-        ("evocl", ["parents=1024", "widths=[8000]", "mutation.steer=false"], {"shape": (1, 16, 16)}, "parents"),
+        ("evocl", ["selection=truncation", "chunk=100000", "offspring=100000"], {}, "chunk"),
+        (
+            "evocl",
+            ["selection=truncation", "parents=1024", "widths=[8000]", "mutation.steer=false"],
+            {"shape": (1, 16, 16)},
+            "parents",
+        ),
     ],
 )
 def test_what_workers_hold_counts_only_on_this_machine(name, keys, scale, named):
     check(name, *keys, **scale, here=False)
     with pytest.raises(InputError, match=named):
         check(name, *keys, **scale)
+
+
+def test_evocl_s_scores_and_noise_count():
+    with pytest.raises(InputError, match=r"method\.offspring"):
+        check("evocl", f"offspring={2**20}", here=False)
+    with pytest.raises(InputError, match=r"method\.mutation\.rank"):
+        check("evocl", "selection=truncation", f"mutation.rank={10**7}")
 
 
 def test_il2a_s_pairs_are_those_of_one_task():

@@ -76,6 +76,10 @@ def test_it_updates_and_keeps_its_rule_for_pixels(name, tmp_path):
     assert distcl.evaluate(new, data, task=task, trust_code=True)["images"] == 40
 
 
+def test_evocl_keeps_the_search_that_it_was_made_with(tmp_path):
+    assert distcl.load(update("runs/evocl", "new", tmp_path / "new")).config.method.selection == "truncation"
+
+
 def test_it_keeps_its_rule_for_arrays():
     image = np.asarray(Image.open("inbox/plain-00.png")) // 20
     assert distcl.predict("runs/own", image.astype(np.int64)) == distcl.predict("runs/own", image)

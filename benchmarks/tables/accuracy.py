@@ -52,12 +52,21 @@ def fashion():
 
 
 def evocl():
-    recipes = {"default": "**default**", "frozen": "frozen extractor", "sgd": "SGD", "published": "poster's recipe"}
+    recipes = {
+        "default": "**`weighted`**, λ 128",
+        "16": "`weighted`, λ 16",
+        "1024": "`weighted`, λ 1,024",
+        "frozen": "frozen extractor",
+        "adam": "Adam",
+        "sgd": "SGD",
+        "truncation": "`truncation`",
+        "published": "poster's recipe",
+    }
     rows = []
     for case, published in EVOCL.items():
         data, tasks = case.split("-t")
-        for recipe, name in named(f"evocl/{case}-").items():
-            first = [f"{DATA[data]}, {tasks}", published] if recipe == "default" else ["", ""]
+        for position, (recipe, name) in enumerate(named(f"evocl/{case}-").items()):
+            first = ["", ""] if position else [f"{DATA[data]}, {tasks}", published]
             rows.append([*first, recipes[recipe], figure(name, *BOTH), *costs(name)])
     return markdown_table(["Data, tasks", "Published", "Recipe", "Final / average", *COSTS], rows)
 
@@ -131,7 +140,7 @@ def headline():
     cases = [
         ("evocl/mnist-t5-default", "EvoCL", "MNIST, 5 tasks", "81.8"),
         ("evocl/fashion-t5-default", "EvoCL", "Fashion-MNIST, 5 tasks", "72.0"),
-        ("evocl/cifar100-t5-default", "EvoCL", "CIFAR-100, 5 tasks", "24.8"),
+        ("evocl/cifar100-t5-truncation", "EvoCL, `truncation`", "CIFAR-100, 5 tasks", "24.8"),
         ("seed/default", "SEED", "20 CIFAR-100 classes, 5 tasks", "37.0 (authors' code)"),
         ("esgr/mnist-gens", "ESGR", "MNIST, 5 tasks, no exemplars", "91.3 (DGR)"),
         ("cleas/permuted-cleas", "CLEAS", "Permuted MNIST, 10 tasks, task ids given", "96.3"),

@@ -22,7 +22,7 @@ def evocl_speed():
         markdown_table(["A generation", "Milliseconds", "Ratio"], rows)
         + f"\nThat is {found['share_of_product_rate']:.0%} of the machine's matrix-product rate"
         + f" of {found['machine_gflops']:.0f} GFLOP/s."
-        + f" A generation of `evocl-fashion` itself, with all three losses, takes {times['preset']:.0f} ms."
+        + f" A generation of `evocl-fashion` with this search, and all three losses, takes {times['preset']:.0f} ms."
         + f" At λ 1,024, two workers reach {found['share_of_independent']:.0%}"
         + " of two independent processes' throughput.\n\n"
         + markdown_table(["λ", "Microseconds an individual", "A worker's peak MiB"], sizes)

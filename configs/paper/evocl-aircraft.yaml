@@ -3,6 +3,7 @@ data: {source: aircraft}
 scenario: {tasks: 10, class_order: shuffled}
 method:
   name: evocl
+  selection: truncation
   pretrained: vit_small_patch16_224.dino
   backbone: insert
   widths: [16]

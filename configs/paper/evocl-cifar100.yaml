@@ -3,6 +3,7 @@ data: {source: cifar100}
 scenario: {tasks: 10, class_order: icarl}
 method:
   name: evocl
+  selection: truncation
   backbone: convnet
   widths: [32, 32, 32]
   latent: 32

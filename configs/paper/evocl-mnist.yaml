@@ -2,6 +2,7 @@
 data: {source: mnist}
 method:
   name: evocl
+  selection: truncation
   widths: [128, 64]
   latent: 32
   train: {epochs: 200, optimizer: sgd, lr: 0.1, weight_decay: 5e-4}

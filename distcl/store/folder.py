@@ -13,7 +13,7 @@ from distcl.settings import READING_KEYS
 from distcl.store.checkpoints import Checkpoints, DamagedError
 from distcl.store.disk import PARTIAL
 from distcl.store.files import Folder
-from distcl.store.migrations import Parts
+from distcl.store.migrations import Parts, upgrade_config
 from distcl.store.summary import read_summary
 
 FINDING_KEYS = ("source", *READING_KEYS)
@@ -133,7 +133,7 @@ class RunFolder(Folder):
         if not self.has("config.yaml") or not (self.has("checkpoints") or self.has("summary.json")):
             reason = "it lacks config.yaml or checkpoints/" if self.has("") else "it does not exist"
             raise InputError(f"{self.location} is not a run folder: {reason}")
-        return parse_config(self.read("config.yaml"), self.child("config.yaml"))
+        return upgrade_config(parse_config(self.read("config.yaml"), self.child("config.yaml")))
 
     def _config_tree(self) -> dict[str, Any]:
         """The checkpoint's. `config.yaml` can be edited, so it only says how to find the data, and what works on it."""

@@ -3,6 +3,7 @@
 `tests/released/` holds runs in each format.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,14 @@ def upgrade_checkpoint(parts: Parts, stored_format: int, folder: Folder) -> Part
     return parts
 
 
+def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored config has every key that its release knew, so a missing key shows that it is older."""
+    method = config.get("method")
+    if isinstance(method, dict) and method.get("name") == "evocl":
+        return config | {"method": {"selection": "truncation"} | method}
+    return config
+
+
 def upgrade_summary(summary: Summary) -> Summary:
     """Its `format` stays the one that it was written in."""
     summary = {"format": 1} | summary
@@ -35,8 +44,12 @@ def upgrade_summary(summary: Summary) -> Summary:
 
 def _checkpoint_from_1(parts: Parts, folder: Folder) -> Parts:
     """Format 1 left the config to config.yaml, and had one rule for pixels and one for hold-outs."""
-    config = parse_config(folder.read("config.yaml"), folder.child("config.yaml"))
-    parts = parts | {"config": config}
+    config = upgrade_config(parse_config(folder.read("config.yaml"), folder.child("config.yaml")))
+    # EvoCL's gradient descent kept its progress as a genome, so that task's descent begins again.
+    parts = {name: part for name, part in parts.items() if not name.endswith("/descent/progress")} | {"config": config}
+    for name, part in parts.items():
+        if re.fullmatch(r"work/\d+/evolution", name):
+            parts[name] = {"snapshot": part["snapshot"], "first": part["first"], "selections": part["survivors"]}
     if "run" not in parts:
         return parts
     run = dict(parts["run"])

@@ -1,12 +1,14 @@
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import Chart, Section, TrainConfig, TrunkConfig, method
+from distcl.settings import Backbone, Chart, Section, TrainConfig, TrunkConfig, method
 
 
 class MutationConfig(Section):
+    """Of `truncation`'s children."""
+
     sigma: PositiveFloat = 0.3
     """Noise at a task's start: if steered, about how far a layer moves the logits; else each weight's deviation."""
     final: PositiveFloat = 0.5
@@ -26,22 +28,36 @@ class MutationConfig(Section):
 
 
 class ProbeConfig(Section):
-    clusters: NonNegativeInt = 8
+    clusters: NonNegativeInt = 12
     """Gaussians that describe each class's images, at most; 0 keeps none, as published."""
-    rank: PositiveInt = 12
+    rank: PositiveInt = 20
     """Principal components of each Gaussian."""
-    draws: PositiveInt = 20000
+    shared_rank: NonNegativeInt = 0
+    """Components of one more Gaussian, for all classes, of the variation that their own leave out."""
+    draws: PositiveInt = 40000
     """Probes drawn for a task, over all classes; each class gets 32 at least."""
+
+
+TRUNCATION_DEFAULTS: dict[str, Any] = {
+    "generations": 200,
+    "round": 25,
+    "chunk": 24,
+    "buffer": 1024,
+    "adapter_width": 16,
+}
+TRUNCATION_PROBES = {"clusters": 8, "rank": 12, "draws": 20000}
 
 
 @method("evocl", "evocl.method:EvoCL")
 class EvoCLConfig(TrunkConfig):
-    """Evolves the extractor, a feature adapter and the head, without gradients."""
+    """Evolves the extractor and the head, by forward passes alone."""
 
-    fixed = (*TrunkConfig.fixed, "probes")
+    fixed = (*TrunkConfig.fixed, "probes", "frozen_stages")
     charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation", log=True),)
 
-    backbone: Literal["mlp", "convnet", "insert"] = "mlp"
+    selection: Literal["weighted", "truncation"] = "weighted"
+    """The search. `truncation` is the poster's (μ+λ), and has [its own defaults](evocl.md#truncation)."""
+    backbone: Backbone | Literal["insert"] = "mlp"
     """The feature extractor; `insert` is a residual MLP before a `pretrained` ViT's last feed-forward part."""
     widths: list[PositiveInt] = [512]
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
@@ -50,25 +66,31 @@ class EvoCLConfig(TrunkConfig):
     train: TrainConfig = TrainConfig(epochs=3, lr=1e-2)
     """The first task, which is learned by gradient descent."""
     parents: Annotated[int, Field(ge=1, le=1024)] = 16
-    """μ: the individuals that survive a generation."""
+    """`truncation`: μ, the individuals that survive a generation."""
     offspring: Annotated[int, Field(ge=1, le=2**20)] = 128
     """λ: the children of a generation."""
-    generations: PositiveInt = 200
+    generations: PositiveInt = 500
     """Generations a task."""
     epochs: NonNegativeInt = 0
     """If not 0, evolve for this many passes over the task's images in place of `generations`."""
-    round: PositiveInt = 25
-    """Generations between snapshots of the parents, at which steering takes new directions."""
+    round: PositiveInt = 100
+    """Generations between snapshots of the parents, at which `truncation`'s steering takes new directions."""
     batch_size: Annotated[int, Field(ge=2)] = 128
     """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
-    chunk: PositiveInt = 24
+    chunk: PositiveInt = 16
     """Individuals scored in one batched pass. Raise it on a GPU."""
+    step: PositiveFloat = 0.004
+    """`weighted`, and `optimizer: adam`: the peak length of Adam's step."""
+    noise: PositiveFloat = 0.003
+    """`weighted`: the size of a child's mutation, as a share of that of the layer's outputs."""
+    frozen_stages: NonNegativeInt = 0
+    """`weighted`: stages of the extractor that stay as the first task left them. Probes describe their outputs."""
     mutation: MutationConfig = MutationConfig()
     probes: ProbeConfig = ProbeConfig()
-    buffer: PositiveInt = 1024
+    buffer: PositiveInt = 64
     """K: the features kept of each class."""
-    adapter_width: PositiveInt = 16
-    """Hidden size of the adapter."""
+    adapter_width: NonNegativeInt = 0
+    """Hidden size of the adapter; 0 has none, and leaves the old classes to the probes."""
     alpha: NonNegativeFloat = 0.1
     """Weight of the adapter's squared error."""
     past_loss: bool = True
@@ -79,14 +101,34 @@ class EvoCLConfig(TrunkConfig):
     """Penalty on the squared weights of a fitted head."""
     freeze_extractor: bool = False
     """Keep the first task's extractor."""
-    optimizer: Literal["evolution", "sgd"] = "evolution"
-    """`sgd` descends the same loss, one step for each generation."""
+    optimizer: Literal["evolution", "sgd", "adam"] = "evolution"
+    """`sgd` and `adam` descend the same loss, one step for each generation."""
     sgd_lr: PositiveFloat = 0.2
     """Peak learning rate of `optimizer: sgd`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_search_s_defaults(cls, given: Any) -> Any:
+        """The two searches were tuned apart."""
+        if not isinstance(given, dict) or given.get("selection") != "truncation":
+            return given
+        probes = given.get("probes") or {}
+        return (
+            TRUNCATION_DEFAULTS | given | {"probes": TRUNCATION_PROBES | probes if isinstance(probes, dict) else probes}
+        )
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.mutation.steer and not self.probes.clusters:
+        for key in ("parents", "mutation") if self.selection == "weighted" else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} belongs to the poster's search: set method.selection=truncation")
+        if self.selection == "truncation" and (self.backbone not in ("mlp", "convnet", "insert") or self.frozen_stages):
+            raise ValueError(
+                "selection 'truncation' takes the backbones mlp, convnet and insert, with no frozen_stages"
+            )
+        if not self.adapter_width and not (self.refit and (self.probes.clusters or not self.past_loss)):
+            raise ValueError("without probes or refit, the old classes need an adapter: set adapter_width above 0")
+        if self.selection == "truncation" and self.mutation.steer and not self.probes.clusters:
             raise ValueError("mutation.steer needs probes: set it to false, or probes.clusters above 0")
         if self.backbone == "insert" and not (self.pretrained and len(self.widths) == 1):
             raise ValueError("backbone 'insert' needs a pretrained ViT, and one hidden size in widths")
@@ -94,12 +136,13 @@ class EvoCLConfig(TrunkConfig):
 
     @property
     def chunks(self) -> int:
-        return math.ceil((self.parents + self.offspring) / self.chunk)
+        scored = self.offspring if self.selection == "weighted" else self.parents + self.offspring
+        return math.ceil(scored / self.chunk)
 
     @property
     def adapts(self) -> bool:
         """Whether any loss involves the adapter."""
-        return bool(self.alpha) or self.past_loss
+        return bool(self.adapter_width) and (bool(self.alpha) or self.past_loss)
 
     def generations_for(self, images: int) -> int:
         return self.epochs * math.ceil(images / self.batch_size) or self.generations

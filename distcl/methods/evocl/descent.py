@@ -1,14 +1,13 @@
 """The poster's ablation: gradient descent on EvoCL's loss, in place of evolution."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from distcl.arrays import Tree, Weights
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Objective
-from distcl.methods.evocl.space import Space, survey
 from distcl.models.backbones import Architecture
 from distcl.randomness import Key, numpy_rng
 from distcl.training.loop import Loop, descend
@@ -16,6 +15,8 @@ from distcl.training.supervised import warm_cosine
 
 
 class Descent(Loop):
+    model: Individual
+
     def __init__(
         self,
         device: torch.device,
@@ -28,18 +29,20 @@ class Descent(Loop):
         start: Weights,
     ) -> None:
         super().__init__(device, key)
-        self.steps, self.lr = steps, config.sgd_lr
-        self.objective = Objective(device, config, architecture, data, past)
-        self.space = Space(survey(Individual.of(architecture, start, device), config, None), device)
-        self.genome = nn.Parameter(torch.zeros(1, self.space.size, device=device))
-        self.model = nn.ParameterList([self.genome])
-        self.optimizers = [torch.optim.SGD([self.genome], momentum=0.9, fused=True)]
+        self.steps, self.objective = steps, Objective(device, config, architecture, data, past)
+        self.model = Individual.of(architecture, start, device)
+        tail = [module for name, module in self.model.named_children() if name != "extractor"]
+        modules = [self.objective.evolving_stages(self.model), *tail]
+        weights = [weight.requires_grad_() for module in modules for weight in module.parameters()]
+        if config.optimizer == "adam":
+            self.optimizers = [torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)]
+            self.lr, self.clip = config.step, 0.0
+        else:
+            self.optimizers = [torch.optim.SGD(weights, momentum=0.9, fused=True)]
+            self.lr, self.clip = config.sgd_lr, 1.0
 
     def step(self, index: int) -> Tensor:
-        matrices = [layer.matrices(genes) for layer, genes in zip(self.space.layers, self.space.genes(self.genome))]
-        loss = self.objective.losses(matrices, self.objective.batch(numpy_rng(*self.key, "batch", index))).sum()
-        descend(loss, self.optimizers[0], self.lr * warm_cosine(index, self.steps), clip=1.0)
+        batch = self.objective.batch(numpy_rng(*self.key, "batch", index))
+        loss = self.objective.row_losses(self.model, self.objective.features(self.model, batch), batch).sum()
+        descend(loss, self.optimizers[0], self.lr * warm_cosine(index, self.steps), self.clip)
         return loss
-
-    def result(self) -> Weights:
-        return self.space.express(self.genome[0])

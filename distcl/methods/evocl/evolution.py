@@ -1,10 +1,10 @@
-"""The driver's half of evolution: (μ+λ) selection, one round trip a generation."""
+"""The driver's half of evolution: it combines the children's scores, in one round trip a generation."""
 
 from itertools import pairwise
 
 import numpy as np
 
-from distcl.arrays import Weights
+from distcl.arrays import Tree, Weights
 from distcl.errors import DistclError, DivergedError
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.objective import PARTS
@@ -18,40 +18,64 @@ def evolve(population: Unit, config: EvoCLConfig, start: Weights, generations: i
     Each round starts from a snapshot. A new worker or a resumed run replays the selections since then.
     """
     state = work.saved.get("evolution")
-    state = state or {"snapshot": population.call("around", start).result(), "first": 0, "survivors": []}
+    state = state or {"snapshot": population.call("around", start).result(), "first": 0, "selections": []}
     population.tell("restore", state["snapshot"], resets=True)
-    for generation, survivors in enumerate(state["survivors"], state["first"]):
-        population.tell("select", generation, survivors)
+    for generation, selection in enumerate(state["selections"], state["first"]):
+        population.tell("select", generation, selection)
 
-    for generation in range(state["first"] + len(state["survivors"]), generations):
-        if len(state["survivors"]) == config.round:
+    for generation in range(state["first"] + len(state["selections"]), generations):
+        if len(state["selections"]) == config.round:
             _compare_copies(population)
-            state = {"snapshot": population.call("snapshot", generation).result(), "first": generation, "survivors": []}
-            population.tell("restore", state["snapshot"], resets=True)
-        survivors, losses = advance(population, config, generation, work.task)
+            snapshot = population.call("snapshot", generation).result()
+            state = {"snapshot": snapshot, "first": generation, "selections": []}
+            population.tell("restore", snapshot, resets=True)
+        selection, losses = advance(population, config, generation, work.task)
         if generation % max(1, generations // CURVE_POINTS) == 0:
             for part, loss in zip(PARTS, losses):
                 work.record("evolution", part, loss, generation)
-        state = state | {"survivors": [*state["survivors"], survivors]}
+        state = state | {"selections": [*state["selections"], selection]}
         work.save("evolution", state)
         work.progress("generations", generation + 1, generations)
     _compare_copies(population)
     return population.call("best").result()
 
 
-def advance(population: Unit, config: EvoCLConfig, generation: int, task: int) -> tuple[list[int], np.ndarray]:
-    """One generation. Returns its survivors, best first, and the parts of the best one's loss."""
+def advance(population: Unit, config: EvoCLConfig, generation: int, task: int) -> tuple[Tree, np.ndarray]:
+    """One generation. Returns what makes the next parents, and the parts of the best parent's loss."""
     workers = min(population.pool.size, config.chunks)
+    if config.selection == "weighted":
+        scores, losses = _score_children(population, config, generation, workers)
+        selection: Tree = scores
+    else:
+        scores = _score_everyone(population, config, generation, workers)
+        selection = scores.sum(1).argsort(kind="stable")[: config.parents].tolist()
+        losses = scores[selection[0]]
+    if not np.isfinite(scores).all():
+        key = "step" if config.selection == "weighted" else "mutation.sigma"
+        raise DivergedError(
+            f"a loss is no longer finite in task {task}, generation {generation}; try a lower method.{key}"
+        )
+    population.tell("select", generation, selection)
+    return selection, losses
+
+
+def _score_children(
+    population: Unit, config: EvoCLConfig, generation: int, workers: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """[λ, rows]: how each child changes each row's loss. Chunks are dealt in turn, since layers differ in cost."""
+    chunks = [
+        range(config.offspring)[start : start + config.chunk] for start in range(0, config.offspring, config.chunk)
+    ]
+    scored = population.map("score", [chunks[worker::workers] for worker in range(workers)], generation)
+    changes = [scored[chunk % workers][0][chunk // workers] for chunk in range(len(chunks))]
+    return np.concatenate(changes), scored[0][1]
+
+
+def _score_everyone(population: Unit, config: EvoCLConfig, generation: int, workers: int) -> np.ndarray:
+    """[μ + λ, 3]: the parts of each parent's and each child's loss."""
     everyone = range(config.parents + config.offspring)
     bounds = (config.chunks * worker // workers * config.chunk for worker in range(workers + 1))
-    losses = np.concatenate(population.map("score", [everyone[a:b] for a, b in pairwise(bounds)], generation))
-    if not np.isfinite(losses).all():
-        raise DivergedError(
-            f"a loss is no longer finite in task {task}, generation {generation}; try a lower method.mutation.sigma"
-        )
-    survivors = losses.sum(1).argsort(kind="stable")[: config.parents].tolist()
-    population.tell("select", generation, survivors)
-    return survivors, losses[survivors[0]]
+    return np.concatenate(population.map("score", [everyone[a:b] for a, b in pairwise(bounds)], generation))
 
 
 def _compare_copies(population: Unit) -> None:

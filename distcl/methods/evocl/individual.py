@@ -31,20 +31,22 @@ class Individual(nn.Module):
     def of(architecture: Architecture, weights: Weights, device: torch.device) -> "Individual":
         individual = Individual(architecture, len(weights["head.bias"]), len(weights.get("adapter.0.bias", ())))
         load_weights(individual, weights)
-        return individual.to(device).requires_grad_(False)
+        return individual.to(device).eval().requires_grad_(False)
 
     def features(self, images: Tensor) -> Tensor:
         return F.normalize(self.extractor(images))
 
     def adapt(self, features: Tensor) -> Tensor:
         """Ψ: from the previous extractor's features to this one's."""
-        return F.normalize(features + self.adapter(features))
+        return F.normalize(features + self.adapter(features), dim=-1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
-    def embed(self, split: Split) -> Tensor:
-        return infer(self.features, split.images, self.head.weight.device)
+    def embed(self, split: Split, frozen_stages: int = 0) -> Tensor:
+        """With `frozen_stages`, the split holds what those stages have made of the images."""
+        rest = self.extractor[1 + frozen_stages :] if frozen_stages else self.extractor
+        return F.normalize(infer(rest, split.images, self.head.weight.device))
 
 
 class FirstTask(Supervised):

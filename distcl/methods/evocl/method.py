@@ -15,12 +15,14 @@ from distcl.methods.evocl.descent import Descent
 from distcl.methods.evocl.evolution import evolve
 from distcl.methods.evocl.individual import FirstTask, Individual
 from distcl.methods.evocl.needs import evocl_needs
-from distcl.methods.evocl.population import Population
+from distcl.methods.evocl.truncation import TruncationPopulation
+from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.methods.footprint import Need, Scale
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
 from distcl.randomness import numpy_rng
+from distcl.runtime.pool import Unit
 
 
 class Trained:
@@ -32,7 +34,7 @@ class Trained:
 
 
 class EvoCL(Method[EvoCLConfig]):
-    """Its state is the `network`, the feature `buffer`, and `probes/LABEL` for each class."""
+    """Its state is the `network`, the feature `buffer`, `probes/LABEL` for each class, and `probes/rest`."""
 
     @property
     def architecture(self) -> Architecture:
@@ -44,34 +46,38 @@ class EvoCL(Method[EvoCLConfig]):
     def learn(self, task: Task, work: Workspace) -> None:
         config, previous = self.config, self.state.get("network")
         boundary = self.pool.host(Boundary, work.key, config, self.architecture)
-        classes = [task.train.of_class(label) for label in task.classes]
-        rng = numpy_rng(*work.key, "buffer")
-        kept = Split.join([images[rng.permutation(len(images))[: config.buffer]] for images in classes])
-        empty = {"features": np.empty((0, config.latent), np.float32), "labels": np.empty(0, np.int64)}
-        buffer = self.state.get("buffer", empty)
-
-        drawn = task.train[:0]
-        if config.probes.clusters:
-            for label, mixture in zip(task.classes, boundary.map("describe", classes)):
-                self.state[f"probes/{label}"] = mixture
-            mixtures = [(label, self.state[f"probes/{label}"]) for label in range(task.classes.stop)]
-            drawn = Split.join(boundary.map("draw", mixtures, max(32, config.probes.draws // len(mixtures))))
-
         if previous is None:
             arguments = task.train, config.train, self.architecture, task.classes.stop, self._given()
             best = work.train("first task", FirstTask, *arguments).result()
-        else:
+        classes = [task.train.of_class(label) for label in task.classes]
+        images = task.train
+        if config.frozen_stages:  # from here on, their outputs stand for the images
+            classes = list(map(Split.of, boundary.map("encode", classes, previous or best), task.classes))
+            images = Split.join(classes)
+        rng = numpy_rng(*work.key, "buffer")
+        kept = Split.join([each[rng.permutation(len(each))[: config.buffer]] for each in classes])
+        empty = {"features": np.empty((0, config.latent), np.float32), "labels": np.empty(0, np.int64)}
+        buffer = self.state.get("buffer", empty)
+        drawn = self._draw_probes(boundary, task.classes, classes, images) if config.probes.clusters else images[:0]
+
+        if previous is not None:
             best = boundary.call("begin", previous, buffer, kept, drawn).result()
             if not (config.freeze_extractor and config.refit):  # or the final fit would replace all that evolves
                 old_probes = int((drawn.labels < task.classes.start).sum())
-                past = {
-                    "network": previous,
-                    "buffer": buffer,
-                    "real": len(task.train),
-                    "old_probes": old_probes,
-                }
-                best = self._improve(best, Split.join([task.train, drawn]), past, work)
+                past = {"network": previous, "buffer": buffer, "real": len(images), "old_probes": old_probes}
+                best = self._improve(best, Split.join([images, drawn]), past, work)
         self.state |= boundary.call("finish", previous, best, buffer, kept, drawn).result()
+
+    def _draw_probes(self, boundary: Unit, labels: range, classes: list[Split], images: Split) -> Split:
+        """Describes the new classes, then draws probes of all."""
+        new = dict(zip(labels, boundary.map("describe", classes)))
+        self.state |= {f"probes/{label}": mixture for label, mixture in new.items()}
+        if self.config.probes.shared_rank:
+            before = self.state.get("probes/rest")
+            self.state["probes/rest"] = boundary.call("describe_rest", images, new, before).result()
+        mixtures = [(label, self.state[f"probes/{label}"]) for label in range(labels.stop)]
+        count = max(32, self.config.probes.draws // len(mixtures))
+        return Split.join(boundary.map("draw", mixtures, count, self.state.get("probes/rest")))
 
     def _given(self) -> Weights:
         """The extractor's pretrained weights."""
@@ -84,9 +90,10 @@ class EvoCL(Method[EvoCLConfig]):
     def _improve(self, start: Weights, data: Split, past: Tree, work: Workspace) -> Weights:
         generations = self.config.generations_for(past["real"])
         arguments = self.config, self.architecture, data, past, generations
-        if self.config.optimizer == "sgd":
+        if self.config.optimizer != "evolution":
             return work.train("descent", Descent, *arguments, start).result()
-        return evolve(self.pool.host(Population, work.key, *arguments), self.config, start, generations, work)
+        population = WeightedPopulation if self.config.selection == "weighted" else TruncationPopulation
+        return evolve(self.pool.host(population, work.key, *arguments), self.config, start, generations, work)
 
     def module(self, task: int | None) -> nn.Module:
         return Individual.of(self.architecture, self.state["network"], torch.device("cpu"))

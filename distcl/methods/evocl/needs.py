@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from distcl.data.split import Inputs
 from distcl.methods.evocl.config import EvoCLConfig
-from distcl.methods.evocl.population import STEERING_PROBES
+from distcl.methods.evocl.truncation import STEERING_PROBES
 from distcl.methods.footprint import FLOAT, Footprint, Need, Scale, head_fit_bytes, training_needs
 from distcl.models.backbones import Architecture
 
@@ -22,10 +22,23 @@ def evocl_needs(config: EvoCLConfig, inputs: Inputs, scale: Scale) -> Iterator[N
         adapter = FLOAT * 2 * config.latent * config.adapter_width
         yield Need("the adapter", "method.adapter_width or method.latent", adapter, 2 * adapter)
         if not (config.freeze_extractor and config.refit):
-            yield from _evolution_needs(config, inputs, scale.classes)
+            needs = _truncation_needs if config.selection == "truncation" else _weighted_needs
+            yield from needs(config, inputs, scale.classes)
 
 
-def _evolution_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:
+def _weighted_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:
+    evolving = [] if config.freeze_extractor else Footprint.of(config, inputs).activations[config.frozen_stages :]
+    outputs = max([config.latent, classes, config.adapter_width, *evolving])
+    children = min(config.chunk, config.offspring) if config.optimizer == "evolution" else 1
+    keys = "method.chunk, method.batch_size, method.widths or method.adapter_width"
+    scoring = FLOAT * config.batch_size * (children * outputs + math.prod(inputs.shape))
+    yield Need("scoring a chunk of children", keys, working=scoring)
+    if config.optimizer == "evolution":
+        scores = FLOAT * config.offspring * config.batch_size * min(config.round, config.generations)
+        yield Need("a round's scores", "method.offspring, method.batch_size or method.round", scores, scores)
+
+
+def _truncation_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:
     """`genes`, `matrices` and `outputs` count one individual's values; `outputs` are for one input."""
     evolves, latent = config.optimizer == "evolution", config.latent
     adapter_width = config.adapter_width if config.adapts else 0

@@ -1,12 +1,11 @@
-"""The three-part loss of many individuals on one batch. Activations are [individuals, units, batch]."""
+"""A task's batches, and the three-part loss on them."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from distcl.arrays import Tree, to_torch
 from distcl.data.split import Split
@@ -20,7 +19,7 @@ PARTS = ("current", "past", "mse")
 
 class Batch(NamedTuple):
     images: Tensor
-    """[B, C, H, W], standardised; those of the task's own classes come first."""
+    """[B, ...], standardised, or as the frozen stages leave them; those of the task's own classes come first."""
     previous: Tensor
     """[latent, B + P]: the previous extractor's features of the images, then P from the buffer."""
     labels: Tensor
@@ -37,13 +36,14 @@ class Objective:
     ) -> None:
         self.device, self.config = device, config
         previous = Individual.of(architecture, past["network"], device)
-        self.first_stage, self.last_stage = previous.extractor[0], previous.extractor[-1]
+        self.first_stage = nn.Identity() if config.frozen_stages else previous.extractor[0]
+        self.last_stage = previous.extractor[-1]
         self.real, self.old_probes = past["real"], past["old_probes"]
         self.old, self.seen = len(past["network"]["head.bias"]), int(data.labels.max()) + 1
         buffer = to_torch(past["buffer"], device)
         self.images = torch.tensor(data.images, device=device)
         self.labels = torch.cat([torch.tensor(data.labels, device=device), buffer["labels"]])
-        self.previous = torch.cat([previous.embed(data), buffer["features"].float()])
+        self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer["features"].float()])
 
     def batch(self, rng: np.random.Generator) -> Batch:
         """All classes weigh alike. Half of the new classes' images are probes, or being one would mark the old."""
@@ -52,6 +52,8 @@ class Objective:
         if self.config.past_loss and self.old_probes:
             old = min(size - 1, round(size * self.old / self.seen))
             counts = [math.ceil((size - old) / 2), (size - old) // 2, old, old // 4]
+        if not self.config.adapts:  # without an adapter, the buffer's features say nothing of this extractor
+            counts[3] = 0
         boundary = self.real + self.old_probes
         spans = [(0, self.real), (boundary, images), (self.real, boundary), (images, len(self.labels))]
         drawn = np.concatenate([rng.integers(*span, count) for span, count in zip(spans, counts) if count])
@@ -59,58 +61,43 @@ class Objective:
         inputs = self.first_stage(pixels(self.images.index_select(0, rows[:size])))
         return Batch(inputs, self.previous[rows].T.contiguous(), self.labels[rows], counts[0] + counts[1])
 
-    def losses(self, matrices: list[Tensor], batch: Batch, first: Tensor | None = None) -> Tensor:
-        """[individuals, 3]: the `PARTS`, weighted so that their sum is the loss.
+    def evolving_stages(self, individual: Individual) -> nn.Sequential:
+        """The part of the extractor that turns `start_of` a batch into features."""
+        return (
+            nn.Sequential() if self.config.freeze_extractor else individual.extractor[1 + self.config.frozen_stages :]
+        )
 
-        `matrices` are those of the space's layers, less the first if its output is given as `first`.
+    def start_of(self, batch: Batch) -> Tensor:
+        return batch.previous[:, : len(batch.images)].T if self.config.freeze_extractor else batch.images
+
+    def features(self, individual: Individual, batch: Batch) -> Tensor:
+        """[1, B, latent]"""
+        return unit(self.evolving_stages(individual)(self.start_of(batch))[None])
+
+    def row_losses(self, individual: Individual, features: Tensor, batch: Batch) -> Tensor:
+        """[individuals, B + P, 3]: each row's share of each of the `PARTS`, given features [individuals, B, latent].
+
+        A layer of the adapter or the head may turn one individual into many, by adding each one's noise.
         """
-        *extractor, head = matrices[:-2] if self.config.adapts else matrices
-        size, rows = len(batch.images), len(batch.labels)
-        features = self._extract(extractor, batch, first, len(head))
-        entropy = _cross_entropy(affine(head, features), batch.labels[:size])
-        current, past = entropy[:, : batch.current].sum(1), entropy[:, batch.current :].sum(1)
-        error = torch.zeros_like(past)
+        size, rows, errors = len(batch.images), len(batch.labels), None
         if self.config.adapts:
-            adapter_in, adapter_out = matrices[-2:]
-            previous = batch.previous.expand(len(head), -1, -1)
-            adapted = _unit(affine(adapter_out, F.gelu(affine(adapter_in, previous))).add_(previous))
-            past = past + _cross_entropy(affine(head, adapted[..., size:]), batch.labels[size:]).sum(1)
-            error = (adapted[..., :size] - features).square().sum((1, 2)) * (self.config.alpha / size)
-        return torch.stack([current / rows, past / rows, error], 1)
-
-    def _extract(self, matrices: list[Tensor], batch: Batch, first: Tensor | None, count: int) -> Tensor:
-        if self.config.freeze_extractor:
-            return batch.previous[:, : len(batch.images)].expand(count, -1, -1)
-        if self.config.backbone == "convnet":
-            return _unit(affine(matrices[-1], _convolve(matrices[:-1], batch.images)))
-        if first is None:
-            first, matrices = (
-                affine(matrices[0], batch.images.flatten(1).T.expand(count, -1, -1)),
-                matrices[1:],
-            )
-        for matrix in matrices:
-            first = affine(matrix, first.relu_())
-        if self.config.backbone == "insert":
-            first = self.last_stage(first.mT + batch.images).mT
-        return _unit(first)
+            adapted = individual.adapt(batch.previous.T[None])
+            errors = (adapted[:, :size] - features).square().sum(2) * (self.config.alpha / size)
+            count = len(errors)
+            features = torch.cat([features.expand(count, -1, -1), adapted[:, size:].expand(count, -1, -1)], 1)
+        logits = individual.head(features)
+        entropy = (
+            logits.logsumexp(2) - logits.gather(2, batch.labels.expand(len(logits), -1)[..., None])[..., 0]
+        ) / rows
+        losses = entropy.new_zeros(len(entropy), rows, len(PARTS))
+        losses[:, : batch.current, 0], losses[:, batch.current :, 1] = (
+            entropy[:, : batch.current],
+            entropy[:, batch.current :],
+        )
+        if errors is not None:
+            losses[:, :size, 2] = errors
+        return losses
 
 
-def affine(matrices: Tensor, inputs: Tensor) -> Tensor:
-    return torch.baddbmm(matrices[..., -1:], matrices[..., :-1], inputs)
-
-
-def _convolve(matrices: list[Tensor], maps: Tensor) -> Tensor:
-    """The `convnet` backbone's stages, with each individual as one group of channels."""
-    count = len(matrices[0])
-    for depth, matrix in enumerate(matrices):
-        kernels = matrix[..., :-1].flatten(0, 1).unflatten(1, (-1, 3, 3))
-        maps = F.gelu(F.conv2d(maps, kernels, matrix[..., -1].flatten(), 2, 1, groups=count if depth else 1))
-    return maps.reshape(len(maps), count, -1).permute(1, 2, 0)
-
-
-def _unit(features: Tensor) -> Tensor:
-    return features * features.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return -logits.log_softmax(1).gather(1, labels.expand(len(logits), 1, -1))[:, 0]
+def unit(features: Tensor) -> Tensor:
+    return features / torch.linalg.vector_norm(features, dim=-1, keepdim=True).clamp(min=1e-12)

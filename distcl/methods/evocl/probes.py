@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from distcl.arrays import Tree, to_numpy, to_torch
+from distcl.models.products import linear
 
 CLUSTER_IMAGES = 32
 """A Gaussian for every so many images at most, so that none stands for a single image."""
@@ -29,15 +30,41 @@ def describe(images: Tensor, clusters: int, rank: int) -> list[Tree]:
     return to_numpy(mixture)
 
 
-def draw(mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device) -> Tensor:
-    """[count, C, H, W]"""
+def residues(images: Tensor, mixture: list[Tree]) -> Tensor:
+    """[N, values]: what is left of each image beside the nearest Gaussian's mean and axes."""
+    points, gaussians = images.flatten(1), to_torch(mixture, images.device)
+    means = torch.stack([gaussian["mean"].flatten().float() for gaussian in gaussians])
+    nearest, left = torch.cdist(points, means).argmin(1), []
+    for cluster, gaussian in enumerate(gaussians):
+        offsets, axes = points[nearest == cluster] - means[cluster], F.normalize(gaussian["axes"].float())
+        left.append(offsets - offsets @ axes.T @ axes)
+    return torch.cat(left)
+
+
+def describe_rest(left: Tensor, before: Tree, rank: int) -> Tree:
+    """The main `axes` [rank, values] of these residues, together with the `count` that came `before`."""
+    count, scatter = len(left), linear(left.T, left.T)
+    if before:
+        axes = torch.tensor(before["axes"], device=left.device).float()
+        count, scatter = count + before["count"], scatter + before["count"] * axes.T @ axes
+    variances, directions = torch.linalg.eigh(scatter / count)
+    kept = max(1, min(rank, count // COMPONENT_IMAGES))
+    return to_numpy({"count": count, "axes": (directions * variances.clamp(min=0).sqrt()).T[-kept:].half()})
+
+
+def draw(mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device, rest: Tree = None) -> Tensor:
+    """[count, C, H, W]. `rest`: the variation that all classes share."""
+
+    def along(axes: Tensor, count: int) -> Tensor:
+        return torch.tensor(rng.standard_normal((count, len(axes)), np.float32), device=device) @ axes.float()
+
     sizes = np.array([gaussian["count"] for gaussian in mixture])
     drawn = []
     for gaussian, share in zip(to_torch(mixture, device), rng.multinomial(count, sizes / sizes.sum())):
-        noise = torch.tensor(rng.standard_normal((share, len(gaussian["axes"])), np.float32), device=device)
-        offsets = SPREAD * noise @ gaussian["axes"].float()
+        offsets = (1.0 if rest else SPREAD) * along(gaussian["axes"], share)
         drawn.append(gaussian["mean"] + offsets.view(share, *gaussian["mean"].shape))
-    return torch.cat(drawn)
+    images = torch.cat(drawn)
+    return images + along(to_torch(rest["axes"], device), count).view(images.shape) if rest else images
 
 
 def _k_means(points: Tensor, count: int, rounds: int = 12) -> Tensor:

@@ -1,4 +1,4 @@
-"""The worker's half of evolution: a copy of the parents, from which it builds and scores any child.
+"""The worker's half of `selection: truncation`: a copy of the parents, from which it builds and scores any child.
 
 In a generation, individuals 0 to μ−1 are the parents and the rest their children. A child follows from the
 task's key, the generation and its number, so losses and numbers are all that travel.
@@ -15,9 +15,10 @@ from torch.nn import functional as F
 
 from distcl.arrays import Tree, Weights, to_numpy
 from distcl.data.split import Split
+from distcl.methods.evocl.batched import BatchedObjective
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Batch, Objective
+from distcl.methods.evocl.objective import Batch
 from distcl.methods.evocl.space import Layer, Space, survey
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import pixels
@@ -37,7 +38,7 @@ class Brood(NamedTuple):
     """[individuals]: where the noise starts in the table. A parent's window holds zeros."""
 
 
-class Population:
+class TruncationPopulation:
     def __init__(
         self,
         device: torch.device,
@@ -49,7 +50,7 @@ class Population:
         generations: int,
     ) -> None:
         self.device, self.key, self.config, self.architecture = device, key, config, architecture
-        self.objective, self.generations = Objective(device, config, architecture, data, past), generations
+        self.objective, self.generations = BatchedObjective(device, config, architecture, data, past), generations
         self.table = torch.empty(0)
 
     def around(self, weights: Weights, generation: int = 0) -> Tree:

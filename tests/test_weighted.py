@@ -1,0 +1,171 @@
+"""EvoCL's weighted search."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from distcl.arrays import weights_of
+from distcl.config import load_config
+from distcl.data.split import Inputs, Split
+from distcl.methods.evocl import evolution
+from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.weighted import WeightedPopulation, orthogonal_signs, share_out
+from distcl.models.backbones import Architecture
+from distcl.runtime.connect import inline_pool
+from distcl.runtime.worker import Worker
+from distcl.settings import ClusterConfig
+from tests.helpers import CPU, run, state_of, tiny
+
+NETWORKS = {
+    "mlp": {"widths": [24, 20]},
+    "adapter": {"adapter_width": 6, "alpha": 0.7},
+    "frozen": {"adapter_width": 6, "freeze_extractor": True},
+    "convnet": {"backbone": "convnet", "widths": [3, 5]},
+    "resnet": {"backbone": "resnet10", "widths": [2, 3]},
+    "own": {"backbone": "tests.test_weighted:tokens"},
+}
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8, bias=False), nn.Linear(8, 8)
+
+    def forward(self, rows):
+        return rows + self.second(self.first(rows).tanh())
+
+
+def tokens(architecture):
+    """A user's backbone, with layers inside a module of its own that run on each row of an image."""
+    return [nn.Flatten(1, 2), Mixer(), nn.Flatten(), nn.Linear(64, architecture.latent)]
+
+
+def arguments(**keys):
+    torch.manual_seed(0)
+    config, rng = load_config(tiny("evocl", "digits", **keys)).method, np.random.default_rng(0)
+    architecture = Architecture.of(config, Inputs((1, 8, 8), (0.5,), (0.3,)))
+    data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
+    buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
+    past = {"network": weights_of(Individual(architecture, 3)), "buffer": buffer, "real": 50, "old_probes": 60}
+    start = Individual(architecture, 5, config.adapter_width)
+    if config.adapter_width:
+        nn.init.normal_(start.adapter[2].weight, std=0.3)
+    return ((0, 1), config, architecture, data, past, 10), weights_of(start)
+
+
+def estimate_and_gradient(**keys):
+    """For each evolving layer's weights. The loss is written out afresh here, for autograd."""
+    given, start = arguments(**keys)
+    (_, config, architecture, *_), population = given, WeightedPopulation(CPU, *given)
+    population.restore(population.around(start))
+    changes, _ = population.score([range(config.offspring)], 0)
+    batches = [population._trace(0, number).batch for number in range(population.families[-1].batch + 1)]
+    population.select(0, changes[0])
+
+    network = Individual.of(architecture, start, CPU).requires_grad_()
+    for batch in batches:
+        size, previous = len(batch.images), batch.previous.T
+        features = previous[:size] if config.freeze_extractor else F.normalize(network.extractor[1:](batch.images))
+        loss = 0
+        if config.adapts:
+            loss = config.alpha * (network.adapt(previous[:size]) - features).square().sum(1).mean()
+            features = torch.cat([features, network.adapt(previous[size:])])
+        ((loss + F.cross_entropy(network.head(features), batch.labels)) / len(batches)).backward()
+    layers = {name: layer for name, layer in population.parent.named_modules() if layer in population.layers}
+    pairs = {name: zip(layer.parameters(), network.get_submodule(name).parameters()) for name, layer in layers.items()}
+    return {
+        name: [torch.cat([each.grad.flatten() for each in side]) for side in zip(*own)] for name, own in pairs.items()
+    }
+
+
+def test_the_estimate_comes_ever_closer_to_autograd():
+    def cosine(offspring):
+        layers = estimate_and_gradient(widths=[256], latent=32, offspring=offspring)
+        ours, exact = (torch.cat(side) for side in zip(*layers.values()))
+        return F.cosine_similarity(ours, exact, 0).item()
+
+    cosines = [cosine(offspring) for offspring in (4, 16, 64, 160, 296)]
+    assert cosines == sorted(cosines) and cosines[0] < 0.6 and cosines[-1] > 0.999
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network):
+    given, start = arguments(**NETWORKS[network])
+    probe = WeightedPopulation(CPU, *given[:1], given[1].model_copy(update={"offspring": 64}), *given[2:])
+    probe.restore(probe.around(start))
+    everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in probe.output_sizes)  # two batches' worth
+    layers = estimate_and_gradient(**NETWORKS[network], offspring=everyone, noise=3e-4)
+    weighted = [name for name, layer in probe.parent.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    assert set(layers) == {name for name in weighted if network != "frozen" or "extractor" not in name}
+    for ours, exact in layers.values():
+        assert (ours - exact).norm() < 0.06 * exact.norm()
+
+
+@pytest.mark.parametrize("size", [5, 16])
+def test_noise_is_orthogonal_and_unbiased(size):
+    everything = orthogonal_signs(np.random.default_rng(0), 100, size)
+    np.testing.assert_array_equal(everything.T @ everything, len(everything) * np.eye(size))
+    single = np.concatenate([orthogonal_signs(np.random.default_rng(seed), 1, size) for seed in range(2000)])
+    np.testing.assert_allclose([*single.mean(0), *(single.T @ single / 2000 - np.eye(size)).flat], 0, atol=0.1)
+
+
+def test_children_go_to_the_wide_layers_and_none_is_wasted():
+    assert share_out(16, [512, 64, 10]) == [12, 3, 1] and share_out(592, [512, 64, 10]) == [512, 64, 16]
+
+
+@pytest.mark.parametrize("keys", [*NETWORKS.values(), {"backbone": "convnet", "widths": [3, 5], "frozen_stages": 1}])
+def test_no_gradient_passes_through_the_extractor_after_the_first_task(keys, data, tmp_path, monkeypatch):
+    """Only the head's convex fit, on fixed features, uses autograd."""
+    build, tracked = Architecture.build, []
+
+    def watched(self, *arguments):
+        network = build(self, *arguments)
+        for layer in network.modules():
+            layer.register_forward_hook(lambda _, __, outputs: tracked.append(outputs.requires_grad))
+        return network
+
+    def marking(*arguments):
+        tracked.append("evolving")
+        return evolve(*arguments)
+
+    evolve = evolution.evolve
+    monkeypatch.setattr(Architecture, "build", watched)
+    monkeypatch.setattr("distcl.methods.evocl.method.evolve", marking)
+    run(tiny("evocl", data, offspring=24, generations=3, refit="freeze_extractor" not in keys, **keys), tmp_path)
+    first_task, later = tracked[: tracked.index("evolving")], tracked[tracked.index("evolving") :]
+    assert True in first_task and False in later and True not in later
+
+
+def test_a_generation_s_bytes_do_not_depend_on_the_weights(monkeypatch):
+    answer, sizes = Worker.run, []
+
+    def counted(self, request):
+        result = answer(self, request)
+        sizes.append(len(pickle.dumps((request, result))))
+        return result
+
+    monkeypatch.setattr(Worker, "run", counted)
+    last = []
+    for widths in ([24], [400, 300]):
+        given, start = arguments(widths=widths)
+        population = inline_pool(ClusterConfig(gpus_per_worker=0)).host(WeightedPopulation, *given)
+        population.tell("restore", population.call("around", start).result())
+        for generation in range(2):
+            evolution.advance(population, given[1], generation, 1)
+        last.append(sizes[-1])
+    assert last[0] == last[1] < 4000
+
+
+def test_frozen_stages_stay_and_the_probes_describe_their_outputs(data, tmp_path):
+    config = tiny(
+        "evocl", data, backbone="convnet", widths=[3, 5], frozen_stages=1, probes={"shared_rank": 4, "draws": 200}
+    )
+    first = state_of(run(config, tmp_path / "a", "scenario.tasks=1", "scenario.class_order=[0,1]"))
+    last = state_of(run(config, tmp_path / "b"))
+    stayed = {name: np.array_equal(weight, last["network"][name]) for name, weight in first["network"].items()}
+    assert {name for name, same in stayed.items() if same} == {"extractor.1.0.weight", "extractor.1.0.bias"}
+    assert last["probes/5"][0]["mean"].shape == (3, 4, 4) and last["probes/rest"]["axes"].shape == (4, 48)
