@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import Field, SerializeAsAny, ValidationError
 
-from distcl.errors import InputError, suggest
+from distcl.errors import InputError, refuse_non_utf8, suggest
 from distcl.methods import METHODS
 from distcl.parsing import MAX_CONFIG_BYTES, Overrides, flatten, parse_config, parse_overrides
 from distcl.plugins import import_own
@@ -79,8 +79,7 @@ def locate(source: str | os.PathLike[str]) -> str:
     """The data that a user has asked for: a data set's name, or an absolute path, so a run resumes from any folder."""
     if not (isinstance(source, str) and source in DATA_SETS):
         path = str(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111 (Path's own fails on an unknown ~name)
-        if path != path.encode(errors="replace").decode():
-            raise InputError(f"the path {path!a} is not in UTF-8: rename it")
+        refuse_non_utf8(path)
         return path
     shelved = Path(os.environ.get("DISTCL_DATA") or os.devnull, source)
     if Path(source).is_dir() and not (shelved.exists() and shelved.samefile(source)):

@@ -20,6 +20,17 @@ class DivergedError(DistclError):
     """A loss or a weight stopped being finite."""
 
 
+def refuse_non_utf8(path: str) -> None:
+    """Neither a config nor Arrow can hold such a path."""
+    if path != path.encode(errors="replace").decode():
+        raise InputError(f"the path {path!a} is not in UTF-8: rename it")
+
+
+def at_most(lines: list[str], count: int) -> list[str]:
+    """The first lines of a message, and how many more there are."""
+    return lines if len(lines) <= count else [*lines[:count], f"and {len(lines) - count:,} more"]
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: its nearest match, or else the choices."""
     known = list(known)

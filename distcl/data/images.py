@@ -11,7 +11,7 @@ import numpy as np
 from distcl.data.frames import Frame, digest_of
 from distcl.data.listing import File
 from distcl.data.pixels import Picture
-from distcl.errors import InputError
+from distcl.errors import InputError, at_most
 
 NAMED_ERRORS = 100
 
@@ -111,8 +111,7 @@ def decode_all(selections: list[Selection], frame: Frame, keep_colour: bool) -> 
 
 def refuse_broken(errors: list[str]) -> None:
     if errors:
-        more = [f"and {len(errors) - NAMED_ERRORS:,} more"] if len(errors) > NAMED_ERRORS else []
         remedy = (
             f"Mend or remove {'this image' if len(errors) == 1 else f'these {len(errors):,} images'}, and try again."
         )
-        raise InputError("\n".join([*errors[:NAMED_ERRORS], *more, remedy]))
+        raise InputError("\n".join([*at_most(errors, NAMED_ERRORS), remedy]))

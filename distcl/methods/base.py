@@ -103,5 +103,5 @@ def in_shards(unit: Unit, method: str, images: Split, size: int = SHARD) -> np.n
 
 
 def create_method(config: MethodConfig, inputs: Inputs, pool: Pool) -> Method[Any]:
-    kind = import_own(config.name) if ":" in config.name else pkgutil.resolve_name(config.implementation)
+    kind = import_own(config.name) if config.is_own else pkgutil.resolve_name(config.implementation)
     return kind(config, inputs, pool)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from pyarrow import fs
 
-from distcl.errors import DistclError, InputError
+from distcl.errors import DistclError, InputError, refuse_non_utf8
 from distcl.store.disk import make_folder, write_whole
 from distcl.store.lease import Lease
 
@@ -33,8 +33,7 @@ class Folder:
         self._log: Path | None = None
         if not self.remote:
             self.files, self.root = fs.LocalFileSystem(), Path(self.location).absolute().as_posix()
-            if self.root != self.root.encode(errors="replace").decode():
-                raise InputError(f"the path {self.root!a} is not in UTF-8: rename it")
+            refuse_non_utf8(self.root)
             return
         if urlsplit(self.location).password:
             raise InputError("a folder's address would show its password in logs: give it in the environment")

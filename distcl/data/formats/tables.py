@@ -15,7 +15,7 @@ from distcl.data.formats.readings import Content, Reading, Request
 from distcl.data.formats.spreadsheets import SAMPLE_ROWS, Sheet, read_sheet
 from distcl.data.listing import File, Parts, split_path
 from distcl.data.pixels import has_image_suffix
-from distcl.errors import InputError
+from distcl.errors import InputError, at_most
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 
@@ -165,8 +165,7 @@ def _listed(file: File, sheet: Sheet, fitting: list[str], finder: Finder, asked:
         else:
             missing.append(f"{sheet.rows[row]}: there is no image '{cell}'")
     if missing:
-        more = [f"and {len(missing) - 10:,} more"] if len(missing) > 10 else []
-        raise InputError("\n".join([*missing[:10], *more]))
+        raise InputError("\n".join(at_most(missing, 10)))
     columns = {name: [cells[row] for row in kept] for name, cells in sheet.columns.items() if name != column}
     return Listed(
         Table(file, column, images, [sheet.rows[row] for row in kept], columns, sheet.numbered, sheet.missing), left_out

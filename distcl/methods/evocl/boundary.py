@@ -35,7 +35,6 @@ class Boundary:
 
     def describe_rest(self, data: Split, mixtures: dict[int, list[Tree]], before: Tree) -> Tree:
         """What all classes so far have in common, of the variation that their own Gaussians leave."""
-        reseed(self.device, *self.key, "rest")
         left = [probes.residues(self._values(data.of_class(label)), mixture) for label, mixture in mixtures.items()]
         return probes.describe_rest(torch.cat(left), before, self.config.probes.shared_rank)
 
@@ -63,10 +62,7 @@ class Boundary:
             buffer["features"] = individual.adapt(buffer["features"].float())
         elif previous is not None and not self.config.freeze_extractor:
             witnesses = drawn[drawn.labels < data.labels.min()] if len(drawn) else data
-            before, after = (
-                self._individual(previous).embed(witnesses, self.config.frozen_stages),
-                individual.embed(witnesses, self.config.frozen_stages),
-            )
+            before, after = self._embed(self._individual(previous), witnesses), self._embed(individual, witnesses)
             matrix, shift = fit_drift(before, after, DRIFT_RIDGE)
             buffer["features"] = F.normalize(buffer["features"].float() @ matrix + shift)
         features, labels = self._extend(buffer, individual, data)
@@ -78,18 +74,19 @@ class Boundary:
     def _values(self, data: Split) -> Tensor:
         return pixels(torch.tensor(data.images, device=self.device))
 
+    def _embed(self, individual: Individual, data: Split) -> Tensor:
+        return individual.embed(data, self.config.frozen_stages)
+
     def _individual(self, weights: Weights) -> Individual:
         return Individual.of(self.architecture, weights, self.device)
 
     def _extend(self, buffer: Tree, individual: Individual, data: Split) -> tuple[Tensor, Tensor]:
         labels = torch.tensor(data.labels, device=self.device)
-        return torch.cat([buffer["features"], individual.embed(data, self.config.frozen_stages)]), torch.cat(
-            [buffer["labels"], labels]
-        )
+        return torch.cat([buffer["features"], self._embed(individual, data)]), torch.cat([buffer["labels"], labels])
 
     def _head(self, individual: Individual, features: Tensor, labels: Tensor, drawn: Split) -> Weights:
         if len(drawn):
-            features = torch.cat([features, individual.embed(drawn, self.config.frozen_stages)])
+            features = torch.cat([features, self._embed(individual, drawn)])
             labels = torch.cat([labels, torch.tensor(drawn.labels, device=self.device)])
         weight, bias = fit_head(features, labels, individual.head.out_features, self.config.head_penalty)
         return to_numpy({"head.weight": weight, "head.bias": bias})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from distcl.arrays import Tree, to_torch
 from distcl.data.split import Split
@@ -72,7 +73,7 @@ class Objective:
 
     def features(self, individual: Individual, batch: Batch) -> Tensor:
         """[1, B, latent]"""
-        return unit(self.evolving_stages(individual)(self.start_of(batch))[None])
+        return F.normalize(self.evolving_stages(individual)(self.start_of(batch))[None], dim=-1)
 
     def row_losses(self, individual: Individual, features: Tensor, batch: Batch) -> Tensor:
         """[individuals, B + P, 3]: each row's share of each of the `PARTS`, given features [individuals, B, latent].
@@ -97,7 +98,3 @@ class Objective:
         if errors is not None:
             losses[:, :size, 2] = errors
         return losses
-
-
-def unit(features: Tensor) -> Tensor:
-    return features / torch.linalg.vector_norm(features, dim=-1, keepdim=True).clamp(min=1e-12)

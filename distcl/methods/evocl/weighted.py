@@ -15,14 +15,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
-from distcl.arrays import Tree, Weights, load_weights, to_numpy, weights_of
+from distcl.arrays import Tree, Weights, load_weights, to_numpy, to_torch, weights_of
 from distcl.data.split import Split
 from distcl.errors import InputError
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Batch, Objective, unit
+from distcl.methods.evocl.objective import Batch, Objective
 from distcl.models.backbones import Architecture
 from distcl.models.products import linear
 from distcl.randomness import Key, numpy_rng
@@ -110,10 +111,7 @@ class WeightedPopulation:
         self._traces, self._noises = {}, {}
         weights = [weight for layer in self.layers for weight in layer.parameters()]
         self.optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
-        moments = {
-            int(position): {name: torch.tensor(value) for name, value in each.items()}
-            for position, each in snapshot["moments"].items()
-        }
+        moments = {int(position): to_torch(each, torch.device("cpu")) for position, each in snapshot["moments"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
     def best(self) -> Weights:
@@ -211,7 +209,7 @@ class WeightedPopulation:
                 values = _run(stage, values)
                 if stage in self.layers and stage not in layer_outputs:
                     note(stage, (stage_inputs[-1],), values)
-            features = unit(values[None])
+            features = F.normalize(values[None], dim=-1)
             losses = self.objective.row_losses(self.parent, features, batch)
         trace = Trace(batch, stage_inputs, layer_inputs, layer_outputs, features, losses)
         return self._traces.setdefault((generation, number), trace)
@@ -242,7 +240,7 @@ class WeightedPopulation:
                 values = self.stages[position](torch.cat([inputs] * len(noise)))
         for stage in self.stages[position + 1 :]:
             values = values.relu_() if type(stage) is nn.ReLU else _run(stage, values)
-        features = unit(values.unflatten(0, (len(noise), -1)))
+        features = F.normalize(values.unflatten(0, (len(noise), -1)), dim=-1)
         return self.objective.row_losses(self.parent, features, trace.batch)
 
     def _is_in_tail(self, layer: Layer) -> bool:
