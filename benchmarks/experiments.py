@@ -32,6 +32,8 @@ def evocl():
             yield f"{name}-truncation", Experiment(preset, split + method(selection="truncation"))
             short = method(epochs=0, generations=200, train__epochs=3, chunk=24)
             yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short, (0,))
+    yield "evocl/poster-mnist", Experiment("paper/evocl-mnist", (), (0,))
+    yield "evocl/poster-mnist-frozen", Experiment("paper/evocl-mnist", method(freeze_extractor=True), (0,))
     for tasks in (5, 10):
         name, split = f"evocl/cifar100-t{tasks}", (f"scenario.tasks={tasks}",)
         yield f"{name}-truncation", Experiment("evocl-cifar100", split)

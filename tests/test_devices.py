@@ -68,7 +68,6 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
 
 @pytest.fixture
 def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
@@ -98,7 +97,6 @@ def assert_trained_alike(actual, expected):
     assert np.mean(labels_of(actual) == labels_of(expected)) > 0.9
 
 
-@pytest.mark.usefixtures("exact_convolutions")
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize(("method", "keys"), VARIANTS)
 def test_training_resumed_in_slices_equals_uninterrupted_training(method, keys, device, data, tmp_path, monkeypatch):
@@ -123,9 +121,8 @@ def test_training_resumed_in_slices_equals_uninterrupted_training(method, keys, 
 
     assert resumed_at
     assert_trained_alike(resumed, uninterrupted)
-    if device == "cpu":
-        assert weights(resumed) == weights(uninterrupted)
-    else:
+    assert weights(resumed) == weights(uninterrupted)
+    if device == "cuda":
         labels_on_cuda = labels_of(resumed)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         assert np.mean(labels_of(resumed) == labels_on_cuda) > 0.97
@@ -151,3 +148,61 @@ def test_training_on_another_device_agrees_with_the_cpu(method, keys, device, da
         monkeypatch.setattr("distcl.training.loop.reseed", reseed_steps_differently)
     on_device = run_on(device, config, tmp_path / "other", *overrides)
     assert_trained_alike(on_device, on_cpu)
+
+
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize(("method", "keys"), VARIANTS)
+def test_graphs_give_the_weights_that_plain_launches_give(method, keys, device, data, tmp_path, monkeypatch):
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(1) or replay(self))
+    config = tiny(method, data, **keys)
+    graphed = run_on(device, config, tmp_path / "graphed")
+    assert replays
+    replays.clear()
+    monkeypatch.setattr("distcl.training.updates.WARM_UP_UPDATES", 10**9)
+    assert weights(run_on(device, config, tmp_path / "plain")) == weights(graphed)
+    assert not replays
+
+
+class Counting(torch.nn.Linear):
+    calls = 0
+
+    def forward(self, values):
+        Counting.calls += torch.is_grad_enabled()
+        return super().forward(values)
+
+
+def counting(architecture):
+    return [torch.nn.Flatten(), Counting(64, architecture.latent)]
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_user_s_python_runs_in_every_step(device, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Counting, "calls", 0)
+    config = tiny("finetune", data, backbone="tests.test_devices:counting")
+    steps = sum(map(len, loss_curves(run_on(device, config, tmp_path)).values()))
+    assert Counting.calls >= steps > 20
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_compiled_training_agrees_with_plain_training(device, data, tmp_path):
+    config = tiny("lwf", data)
+    compiled = run_on(device, config, tmp_path / "compiled", "method.train.compile=true")
+    assert_trained_alike(compiled, run_on(device, config, tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_a_pretrained_trunk_agrees_with_the_cpu(device, data, trunk, tmp_path):
+    on_cpu, on_device = (run_on(each, tiny("fecam", data), tmp_path / each, *trunk) for each in ("cpu", device))
+    assert np.mean(labels_of(on_device) == labels_of(on_cpu)) > 0.97
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_a_run_leaves_the_caller_s_torch_as_it_was(device, data, tmp_path):
+    def settings():
+        cudnn = torch.backends.cudnn
+        return cudnn.deterministic, cudnn.allow_tf32, torch.cuda.get_rng_state().tolist()
+
+    before = settings()
+    run_on(device, tiny("evocl", data), tmp_path)
+    assert settings() == before

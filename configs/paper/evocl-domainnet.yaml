@@ -8,12 +8,18 @@ method:
   backbone: insert
   widths: [16]
   latent: 384
-  train: {epochs: 200, optimizer: sgd, lr: 0.1, weight_decay: 5e-4}
-  epochs: 200
+  train:
+    {epochs: 200, batch_size: 128, optimizer: sgd, lr: 0.1, weight_decay: 1e-4, schedule: steps,
+     milestones: [60, 120, 180]}
+  epochs: 1000
+  batch_size: 32
   round: 500
   chunk: 144
-  mutation: {sigma: 1e-4, final: 0.1, first_layer: 1, head: 100, adapter: 1, rank: 0, steer: false, head_only: 0.1}
+  mutation:
+    {sigma: 1e-4, final: 0.1, first_layer: 1, head: 100, adapter: 1, rank: 0, steer: false, head_only: 0.1,
+     head_only_boost: 10}
   probes: {clusters: 0}
-  buffer: 128
+  buffer: 64
   alpha: 100
+  weight_penalty: 1e-4
   refit: false

@@ -1,4 +1,7 @@
-"""Matrix products at the machine's best rate, where no gradient is wanted."""
+"""The rate and the precision of matrix products, where no gradient is wanted."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,3 +15,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if ONEDNN and inputs.device.type == "cpu":
         return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight.contiguous(), bias, "none", [], "")
     return F.linear(inputs, weight, bias)
+
+
+@contextmanager
+def full_precision_convolutions() -> Iterator[None]:
+    """By default cuDNN rounds a convolution's operands to 11 bits, in which a small mutation is lost."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before

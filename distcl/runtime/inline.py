@@ -32,7 +32,8 @@ class InlineBackend:
         self.requests.append(request)
 
     def receive(self) -> list[tuple[int, Any]]:
-        with threads(self.worker.cpus), torch.random.fork_rng(devices=[]):  # the caller's random stream is theirs
+        gpus = [self.worker.device] if self.worker.device.type == "cuda" else []
+        with threads(self.worker.cpus), torch.random.fork_rng(gpus):  # the caller's random streams are theirs
             return [(0, self.worker.run(self.requests.pop()))]
 
     def close(self) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,8 @@ class Worker:
 
     def run(self, request: Request) -> Any:
         try:
-            return self._run(request)
+            with _repeatable_convolutions():
+                return self._run(request)
         except (MemoryError, RuntimeError) as error:
             if not _is_failed_allocation(error):
                 raise
@@ -63,6 +65,16 @@ class Worker:
         for method, arguments in request.invocations:
             result = getattr(self.units[request.unit], method)(*map(self.fetch, arguments))
         return result
+
+
+@contextmanager
+def _repeatable_convolutions() -> Iterator[None]:
+    """Or a resumed run on a GPU would drift from the uninterrupted one as another seed does."""
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = before
 
 
 def _is_failed_allocation(error: Exception) -> bool:

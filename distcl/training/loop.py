@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from distcl.arrays import Tree, arrays_in, load_weights, to_numpy, weights_of
 from distcl.errors import DivergedError
 from distcl.randomness import Key, reseed
+from distcl.training.updates import GraphedUpdates, Loss, can_replay, parameters_of, update
 
 SYNC_STEPS = 50
 """Steps between looks at the losses on a GPU, where a look stalls the device."""
@@ -28,11 +30,23 @@ class Loop(ABC):
     def __init__(self, device: torch.device, key: Key) -> None:
         self.device, self.key = device, key
         self.done = 0
+        self._graphs: GraphedUpdates | None = None
         reseed(device, *key)
 
     @abstractmethod
     def step(self, index: int) -> Tensor:
         """Takes step `index`, and returns its loss."""
+
+    def descend(
+        self, loss_of: Loss, batch: Sequence[Tensor], optimizer: torch.optim.Optimizer, lr: float, clip: float = 0.0
+    ) -> Tensor:
+        """Updates the optimiser's weights along `loss_of(*batch)`, and returns that loss.
+
+        On CUDA the call is recorded and replayed, so whatever changes from step to step must be in a tensor.
+        """
+        if self._graphs is None and self.device.type == "cuda" and can_replay(self, *self.model.modules()):
+            self._graphs = GraphedUpdates(self.device)
+        return (self._graphs or update)(loss_of, batch, optimizer, lr, clip)
 
     def result(self) -> Tree:
         return weights_of(self.model)
@@ -51,7 +65,7 @@ class Loop(ABC):
         if self.done == self.steps:
             state = {"result": self.result()}
         else:
-            moments = [[o.state.get(p, {}) for p in _parameters(o)] for o in self.optimizers]
+            moments = [[o.state.get(p, {}) for p in parameters_of(o)] for o in self.optimizers]
             state = {"model": weights_of(self.model), "optimizers": to_numpy(moments)}
         if not all(np.isfinite(array).all() for array in arrays_in(state)):
             raise self._diverged("a weight is no longer finite", self.done - 1)
@@ -76,28 +90,14 @@ class Loop(ABC):
     def _restore(self, progress: Tree) -> None:
         load_weights(self.model, progress["model"])
         for optimizer, moments in zip(self.optimizers, progress["optimizers"]):
-            for parameter, saved in zip(_parameters(optimizer), moments):
+            for parameter, saved in zip(parameters_of(optimizer), moments):
                 optimizer.state[parameter] = {name: _like(parameter, value) for name, value in saved.items()}
         self.done = len(progress["losses"])
+        self._graphs = None  # they point to the old moments
 
     def _diverged(self, what: str, step: int) -> DivergedError:
         _, task, name = self.key
         return DivergedError(f"{what} in task {task}, {name}, step {step}; try a lower learning rate")
-
-
-def descend(loss: Tensor, optimizer: torch.optim.Optimizer, lr: float, clip: float = 0.0) -> None:
-    optimizer.zero_grad()
-    parameters = _parameters(optimizer)
-    loss.backward(inputs=parameters)
-    if clip:
-        nn.utils.clip_grad_norm_(parameters, clip)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _like(parameter: Tensor, value: np.ndarray) -> Tensor:

@@ -12,11 +12,13 @@ from distcl.data.augment import augment
 from distcl.data.split import Split
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import Classifier, pixels, place
-from distcl.randomness import Key, numpy_rng
+from distcl.randomness import Key, numpy_rng, reseed
 from distcl.settings import TrainConfig
-from distcl.training.loop import Loop, descend
+from distcl.training.loop import Loop
 
 WARM_UP = 0.1
+AUGMENTED_VALUES = 2**25
+"""Pixel values that a GPU augments at once. One batch at a time, it would spend longer on launches than on work."""
 
 
 def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
@@ -53,10 +55,10 @@ class Supervised(Loop):
             self.optimizers = [torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)]
         else:
             self.optimizers = [torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)]
-        self.epoch, self._batches = 0, self.batches(0)
+        self._begin_epoch(0)
         self.steps = config.epochs * len(self._batches)
         self._half = config.mixed_precision and has_bfloat16(self.device)
-        self._loss = torch.compile(self.loss) if config.compile and self.device.type == "cuda" else None
+        self._compiled = torch.compile(self.loss) if config.compile and self.device.type == "cuda" else None
 
     def batches(self, epoch: int) -> list[Tensor]:
         """The rows of each batch. Nearly equal sizes spare batch norm a last batch of one image."""
@@ -70,14 +72,36 @@ class Supervised(Loop):
     def step(self, index: int) -> Tensor:
         epoch, position = divmod(index, len(self._batches))
         if epoch != self.epoch:
-            self.epoch, self._batches = epoch, self.batches(epoch)
+            self._begin_epoch(epoch)
         rows = self._batches[position]
-        rows = rows.repeat(2) if len(rows) == 1 else rows  # batch norm refuses a single value
+        images = self._augmented_in_groups(position) if self.device.type == "cuda" else self._augmented(rows)
+        lr = learning_rate(self.config, index, self.steps)
+        return self.descend(self._loss_in_its_precision, [images, rows], self.optimizers[0], lr, self.config.clip)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._batches = [rows.repeat(2) if len(rows) == 1 else rows for rows in self.batches(epoch)]  # for batch norm
+        self._group: dict[int, Tensor] = {}
+
+    def _augmented(self, rows: Tensor) -> Tensor:
         images = augment(pixels(self.images[rows]), self.config.augment)
+        return images.contiguous(memory_format=torch.channels_last)
+
+    def _augmented_in_groups(self, position: int) -> Tensor:
+        """A group's draws have their own key, so that a run which resumes inside it gets the same images."""
+        if position not in self._group:
+            size = max(1, AUGMENTED_VALUES // (self.config.batch_size * self.images[0].numel()))
+            first = position - position % size
+            batches = self._batches[first : first + size]
+            with torch.random.fork_rng([self.device]):
+                reseed(self.device, *self.key, "augment", self.epoch, first)
+                images = self._augmented(torch.cat(batches))
+            self._group = dict(enumerate(images.split([len(rows) for rows in batches]), first))
+        return self._group[position]
+
+    def _loss_in_its_precision(self, images: Tensor, rows: Tensor) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16) if self._half else nullcontext():
-            loss = (self._loss or self.loss)(images.contiguous(memory_format=torch.channels_last), rows)
-        descend(loss, self.optimizers[0], learning_rate(self.config, index, self.steps), self.config.clip)
-        return loss
+            return (self._compiled or self.loss)(images, rows)
 
 
 class ClassifierTraining(Supervised):

@@ -15,7 +15,7 @@ from distcl.methods.cleas.network import Candidate, Shared
 from distcl.models.backbones import Standardise
 from distcl.models.classifier import infer
 from distcl.randomness import Key, numpy_rng
-from distcl.training.loop import Loop, descend
+from distcl.training.loop import Loop
 from distcl.training.supervised import warm_cosine
 
 Numbered = tuple[int, Candidate]
@@ -79,6 +79,11 @@ class Training(Loop):
         images = self.task.standardise(self.task.images.index_select(0, rows) / 255)
         return self.model(images.transpose(0, 1) if self.config.kernels else images.flatten(1).T, known)
 
+    def loss(self, rows: Tensor) -> Tensor:
+        """The sum of the candidates' mean losses."""
+        logits = self.logits(rows)
+        return F.cross_entropy(logits, self.task.labels[rows].expand(len(logits), -1), reduction="sum") / len(rows)
+
     def step(self, index: int) -> Tensor:
         size = min(self.config.batch_size, len(self.rows))
         epoch, position = divmod(index, len(self.rows) // size)
@@ -86,11 +91,8 @@ class Training(Loop):
             order = numpy_rng(*self.task.key, "epoch", epoch).permutation(self.rows)
             self._epoch, self._order = epoch, torch.tensor(order, device=self.device)
         rows = self._order[position * size : (position + 1) * size]
-        logits = self.logits(rows)
-        loss = F.cross_entropy(logits, self.task.labels[rows].expand(len(logits), -1), reduction="sum") / size
         factor = warm_cosine(index, self.steps) if self.config.schedule == "cosine" else 1
-        descend(loss, self.optimizers[0], self.config.lr * factor)
-        return loss
+        return self.descend(self.loss, [rows], self.optimizers[0], self.config.lr * factor)
 
 
 class Winner(Training):

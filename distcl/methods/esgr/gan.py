@@ -14,7 +14,7 @@ from distcl.methods.esgr.config import GeneratorConfig
 from distcl.models import conditional, generators
 from distcl.models.generators import NOISE, gradient_penalty
 from distcl.randomness import Key, numpy_rng
-from distcl.training.loop import Loop, descend
+from distcl.training.loop import Loop
 
 NETWORKS = {
     "mlp": (generators.mlp_generator, generators.mlp_critic),
@@ -45,10 +45,10 @@ class GanTraining(Loop):
     def step(self, index: int) -> Tensor:
         lr = self.config.lr * (1 - self.config.anneal * index / self.steps)
         if index:
-            descend(self.generator_loss(), self.optimizers[0], lr)
+            self.descend(self.generator_loss, [], self.optimizers[0], lr)
             self._follow(min(self.config.average, index / (index + 9)))
         for _ in range(self.config.critic_steps):
-            descend(loss := self.critic_loss(), self.optimizers[1], lr)
+            loss = self.descend(self.critic_loss, [], self.optimizers[1], lr)
         return loss / len(self.counts)
 
     def generator_loss(self) -> Tensor:
@@ -76,8 +76,7 @@ class GanTraining(Loop):
 
     @torch.no_grad()
     def _follow(self, decay: float) -> None:
-        for kept, latest in zip(self.average.parameters(), self.generator.parameters()):
-            kept.lerp_(latest, 1 - decay)
+        torch._foreach_lerp_([*self.average.parameters()], [*self.generator.parameters()], 1 - decay)
         for statistic, current in zip(self.average.buffers(), self.generator.buffers()):
             statistic.copy_(current)
 

@@ -9,7 +9,7 @@ from distcl.methods.evocl.objective import Batch, Objective
 
 class BatchedObjective(Objective):
     def losses(self, matrices: list[Tensor], batch: Batch, first: Tensor | None = None) -> Tensor:
-        """[individuals, 3]: the `PARTS`, weighted so that their sum is the loss.
+        """[individuals, 3]: the `PARTS`, weighted so that their sum is the loss. The last holds `weight_penalty`'s too.
 
         `matrices` are those of the space's layers, less the first if its output is given as `first`.
         """
@@ -25,6 +25,8 @@ class BatchedObjective(Objective):
             adapted = _unit(affine(adapter_out, F.gelu(affine(adapter_in, previous))).add_(previous))
             past = past + _cross_entropy(affine(head, adapted[..., size:]), batch.labels[size:]).sum(1)
             error = (adapted[..., :size] - features).square().sum((1, 2)) * (self.config.alpha / size)
+        if self.config.weight_penalty:
+            error += self.config.weight_penalty * sum(matrix.square().sum((1, 2)) for matrix in extractor)
         return torch.stack([current / rows, past / rows, error], 1)
 
     def _extract(self, matrices: list[Tensor], batch: Batch, first: Tensor | None, count: int) -> Tensor:

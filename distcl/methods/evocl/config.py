@@ -25,6 +25,8 @@ class MutationConfig(Section):
     """Mutate linear layers along a few directions that tell the probes' classes apart."""
     head_only: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Share of a task's generations, at its start, in which only the head mutates."""
+    head_only_boost: PositiveFloat = 1.0
+    """Further factor on the head's noise in those generations."""
 
 
 class ProbeConfig(Section):
@@ -93,6 +95,8 @@ class EvoCLConfig(TrunkConfig):
     """Hidden size of the adapter; 0 has none, and leaves the old classes to the probes."""
     alpha: NonNegativeFloat = 0.1
     """Weight of the adapter's squared error."""
+    weight_penalty: NonNegativeFloat = 0.0
+    """`truncation`: weight of the extractor's squared weights in an individual's loss."""
     past_loss: bool = True
     """Score individuals on old classes too: the adapted buffer, and probes."""
     refit: bool = True
@@ -119,7 +123,7 @@ class EvoCLConfig(TrunkConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("parents", "mutation") if self.selection == "weighted" else ():
+        for key in ("parents", "mutation", "weight_penalty") if self.selection == "weighted" else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} belongs to the poster's search: set method.selection=truncation")
         if self.selection == "truncation" and (self.backbone not in ("mlp", "convnet", "insert") or self.frozen_stages):

@@ -10,7 +10,7 @@ from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Objective
 from distcl.models.backbones import Architecture
 from distcl.randomness import Key, numpy_rng
-from distcl.training.loop import Loop, descend
+from distcl.training.loop import Loop
 from distcl.training.supervised import warm_cosine
 
 
@@ -41,8 +41,10 @@ class Descent(Loop):
             self.optimizers = [torch.optim.SGD(weights, momentum=0.9, fused=True)]
             self.lr, self.clip = config.sgd_lr, 1.0
 
+    def loss(self, rows: Tensor) -> Tensor:
+        batch = self.objective.batch_of(rows)
+        return self.objective.row_losses(self.model, self.objective.features(self.model, batch), batch).sum()
+
     def step(self, index: int) -> Tensor:
-        batch = self.objective.batch(numpy_rng(*self.key, "batch", index))
-        loss = self.objective.row_losses(self.model, self.objective.features(self.model, batch), batch).sum()
-        descend(loss, self.optimizers[0], self.lr * warm_cosine(index, self.steps), self.clip)
-        return loss
+        rows = self.objective.draw_rows(numpy_rng(*self.key, "batch", index))
+        return self.descend(self.loss, [rows], self.optimizers[0], self.lr * warm_cosine(index, self.steps), self.clip)

@@ -1,6 +1,7 @@
 """A task's batches, and the three-part loss on them."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,15 @@ class Batch(NamedTuple):
     """How many images are of the task's own classes."""
 
 
+class Mix(NamedTuple):
+    """How many rows of a batch come from where, in their order."""
+
+    images: int
+    new_probes: int
+    old_probes: int
+    buffer: int
+
+
 class Objective:
     """`data`: the task's images, then the probes of the old classes, then those of the new ones."""
 
@@ -47,20 +57,32 @@ class Objective:
         self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer["features"].float()])
 
     def batch(self, rng: np.random.Generator) -> Batch:
-        """All classes weigh alike. Half of the new classes' images are probes, or being one would mark the old."""
-        size, images = self.config.batch_size, len(self.images)
-        counts = [size, 0, 0, round(size * self.old / (self.seen - self.old)) * self.config.past_loss]
-        if self.config.past_loss and self.old_probes:
-            old = min(size - 1, round(size * self.old / self.seen))
-            counts = [math.ceil((size - old) / 2), (size - old) // 2, old, old // 4]
-        if not self.config.adapts:  # without an adapter, the buffer's features say nothing of this extractor
-            counts[3] = 0
-        boundary = self.real + self.old_probes
+        return self.batch_of(self.draw_rows(rng))
+
+    def draw_rows(self, rng: np.random.Generator) -> Tensor:
+        boundary, images = self.real + self.old_probes, len(self.images)
         spans = [(0, self.real), (boundary, images), (self.real, boundary), (images, len(self.labels))]
-        drawn = np.concatenate([rng.integers(*span, count) for span, count in zip(spans, counts) if count])
-        rows = torch.from_numpy(drawn).to(self.device)
-        inputs = self.first_stage(pixels(self.images.index_select(0, rows[:size])))
-        return Batch(inputs, self.previous[rows].T.contiguous(), self.labels[rows], counts[0] + counts[1])
+        drawn = np.concatenate([rng.integers(*span, count) for span, count in zip(spans, self.mix) if count])
+        return torch.from_numpy(drawn).to(self.device, non_blocking=True)
+
+    def batch_of(self, rows: Tensor) -> Batch:
+        inputs = self.first_stage(pixels(self.images.index_select(0, rows[: self.config.batch_size])))
+        current = self.mix.images + self.mix.new_probes
+        return Batch(inputs, self.previous[rows].T.contiguous(), self.labels[rows], current)
+
+    @cached_property
+    def mix(self) -> Mix:
+        """All classes weigh alike. Half of the new classes' images are probes, or being one would mark the old."""
+        size = self.config.batch_size
+        if not self.config.past_loss:
+            return Mix(size, 0, 0, 0)
+        if self.old_probes:
+            old = min(size - 1, round(size * self.old / self.seen))
+            mix = Mix(math.ceil((size - old) / 2), (size - old) // 2, old, old // 4)
+        else:
+            mix = Mix(size, 0, 0, round(size * self.old / (self.seen - self.old)))
+        # Without an adapter, the buffer's features say nothing of this extractor.
+        return mix if self.config.adapts else mix._replace(buffer=0)
 
     def evolving_stages(self, individual: Individual) -> nn.Sequential:
         """The part of the extractor that turns `start_of` a batch into features."""

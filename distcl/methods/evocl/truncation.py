@@ -22,6 +22,7 @@ from distcl.methods.evocl.objective import Batch
 from distcl.methods.evocl.space import Layer, Space, survey
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import pixels
+from distcl.models.products import full_precision_convolutions
 from distcl.randomness import Key, numpy_rng
 
 NOISE_TABLE = 2**21
@@ -53,6 +54,7 @@ class TruncationPopulation:
         self.objective, self.generations = BatchedObjective(device, config, architecture, data, past), generations
         self.table = torch.empty(0)
 
+    @full_precision_convolutions()
     def around(self, weights: Weights, generation: int = 0) -> Tree:
         """A snapshot in which all parents have these weights."""
         probes, objective = None, self.objective
@@ -95,6 +97,7 @@ class TruncationPopulation:
         return to_numpy(self.parents.abs().sum(1))
 
     @torch.inference_mode()
+    @full_precision_convolutions()
     def score(self, individuals: range, generation: int) -> np.ndarray:
         """Losses [individuals, 3]. The range starts at a multiple of `chunk`, whatever the number of workers."""
         batch = self.objective.batch(numpy_rng(*self.key, "batch", generation))
@@ -115,7 +118,8 @@ class TruncationPopulation:
     def _first_layer(self, batch: Batch, generation: int) -> Callable[[Tensor, Tensor], Tensor] | None:
         """All individuals give an MLP's first layer the same input, so its matrix is never built for a child."""
         layer, rank = self.space.layers[0], self.config.mutation.rank
-        if self.config.backbone == "convnet" or self.config.freeze_extractor or (layer.basis is None and not rank):
+        needs_matrix = self.config.weight_penalty or (layer.basis is None and not rank)
+        if self.config.backbone == "convnet" or self.config.freeze_extractor or needs_matrix:
             return None
         inputs = F.pad(batch.images.flatten(1), (0, 1), value=1).T
         parents, sigma = self.space.genes(self.parents)[0], self._sigma(layer, generation)
@@ -162,9 +166,10 @@ class TruncationPopulation:
 
     def _sigma(self, layer: Layer, generation: int) -> float:
         mutation, elapsed = self.config.mutation, generation / self.generations
-        if elapsed < mutation.head_only and layer.name != "head":
-            return 0.0
-        return layer.scale * mutation.sigma * (1 - (1 - mutation.final) * elapsed)
+        sigma = layer.scale * mutation.sigma * (1 - (1 - mutation.final) * elapsed)
+        if elapsed >= mutation.head_only:
+            return sigma
+        return sigma * mutation.head_only_boost if layer.name == "head" else 0.0
 
 
 @lru_cache(1)

@@ -25,7 +25,7 @@ from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Batch, Objective
 from distcl.models.backbones import Architecture
-from distcl.models.products import linear
+from distcl.models.products import full_precision_convolutions, linear
 from distcl.randomness import Key, numpy_rng
 from distcl.training.supervised import warm_cosine
 
@@ -153,6 +153,7 @@ class WeightedPopulation:
         return families
 
     @torch.no_grad()
+    @full_precision_convolutions()
     def score(self, chunks: list[range], generation: int) -> tuple[list[np.ndarray], np.ndarray]:
         """For each chunk of children, [children, rows]: each row's loss, less the parent's. Then the parent's parts."""
         changes = []
@@ -173,6 +174,7 @@ class WeightedPopulation:
         return changes, self._trace(generation, 0).losses[0].sum(0).cpu().numpy()
 
     @torch.no_grad()
+    @full_precision_convolutions()
     def select(self, generation: int, changes: np.ndarray) -> None:
         """Makes the next parent, from what `score` gave for all children."""
         all_changes = torch.tensor(changes, device=self.device)

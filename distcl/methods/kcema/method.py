@@ -35,12 +35,13 @@ class Phase(Supervised):
         self.scale = Standardise(architecture.inputs)
         pair = nn.ModuleList([self.student, self.teacher, self.scale])
         pair.register_buffer("right", torch.zeros(config.finetune.epochs, 2))  # so that checkpoints keep it
+        self.right_in_batch = torch.zeros(2, device=device)
         self.start(pair, data, config.finetune)
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
         labels, logits, advice = self.labels[rows], self.student(images).float(), self.teacher(images).float()
         right = torch.stack([advice, logits.detach()]).argmax(2) == labels
-        self.model.get_buffer("right")[self.epoch] += right.sum(1) / len(self.labels)
+        self.right_in_batch.copy_(right.sum(1))
         loss = F.cross_entropy(logits, fuse(labels, advice) if self.method.fused_labels else labels)
         if not self.method.dust:
             return loss
@@ -51,6 +52,7 @@ class Phase(Supervised):
 
     def step(self, index: int) -> Tensor:
         loss, config = super().step(index), self.method
+        self.model.get_buffer("right")[self.epoch] += self.right_in_batch / len(self.labels)
         epoch, position = divmod(index + 1, self.steps // config.finetune.epochs)
         if config.average == "plain":
             self._merge(config.momentum)
@@ -63,9 +65,11 @@ class Phase(Supervised):
         return {"network": weights_of(kept), "accuracy": self.model.get_buffer("right").tolist()}
 
     def _merge(self, share: float) -> None:
-        for kept, learned in zip(self.teacher.state_dict().values(), self.student.state_dict().values()):
-            if kept.is_floating_point():
-                kept.lerp_(learned, 1 - share)
+        kept, learned = (
+            [values for values in network.state_dict().values() if values.is_floating_point()]
+            for network in (self.teacher, self.student)
+        )
+        torch._foreach_lerp_(kept, learned, 1 - share)
 
 
 def fuse(labels: Tensor, advice: Tensor) -> Tensor:
