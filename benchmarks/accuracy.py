@@ -7,6 +7,8 @@ import fnmatch
 import os
 import shutil
 import sys
+from pathlib import Path
+from unittest import mock
 
 from filelock import FileLock, Timeout
 
@@ -14,6 +16,7 @@ import distcl
 from benchmarks.common import RUNS, load, machine, save
 from benchmarks.experiments import EXPERIMENTS
 from distcl.config import load_config
+from distcl.embedding import FeatureCache
 from distcl.store.folder import RunFolder
 
 LEFT_OUT = (
@@ -31,6 +34,7 @@ LEFT_OUT = (
 def essence(config):
     """What decides a result, but for the seed."""
     tree = config.model_dump(include={"data", "scenario", "method"})
+    tree["data"]["source"] = Path(config.data.source).name
     for key in ("generators_from", "chunk"):  # a chunk's size changes rounding alone, as hardware does
         tree["method"].pop(key, None)
     if tree["method"].get("optimizer") == "evolution":
@@ -51,6 +55,12 @@ def is_stored(name, seed):
     return f"seed {seed}" in stored and stored["config"] == essence(load_config(experiment.preset, experiment.changes))
 
 
+def shared_features(folder, frame, trunk):
+    """A pretrained trunk's features are computed once for all experiments."""
+    return FeatureCache(RunFolder(RUNS / "features"), frame, trunk)
+
+
+@mock.patch("distcl.embedding.FeatureCache", shared_features)
 def run_seed(name, seed, cluster):
     experiment, folder = EXPERIMENTS[name], RunFolder(RUNS / name / f"seed-{seed}")
     changes = [*experiment.changes, f"seed={seed}", *cluster]

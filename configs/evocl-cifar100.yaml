@@ -3,16 +3,16 @@ data: {source: cifar100}
 scenario: {class_order: icarl}
 method:
   name: evocl
-  selection: truncation
   backbone: convnet
   widths: [32, 64, 128]
   latent: 256
-  train: {epochs: 20, lr: 3e-3, augment: [crop, flip]}
-  parents: 4
-  offspring: 20
-  generations: 40
-  mutation: {steer: false, sigma: 3e-4, head: 1, adapter: 1}
-  probes: {clusters: 0}
-  buffer: 450
-  alpha: 100
+  train: {epochs: 40, lr: 3e-3, weight_decay: 0.1, augment: [crop, flip]}
+  rotations: true
+  temperature: 0.125
+  frozen_stages: 3
+  generations: 300
+  batch_size: 256
+  step: 5e-4
+  probes: {clusters: 1, rank: 16, shared_rank: 1024, mirrored: true}
+  buffer: 32
   head_penalty: 3e-3

@@ -112,7 +112,7 @@ def test_steering_directions_are_ridge_regression(images):
 
 def test_probes_have_their_class_s_mean_and_main_axes():
     images = (0.5 + torch.randn(4000, 2) @ torch.randn(2, 16) * 0.03).view(-1, 1, 4, 4)
-    drawn = probes.draw(probes.describe(images, 1, 2), 20000, np.random.default_rng(0), CPU).flatten(1)
+    drawn = probes.draw(probes.describe(images, 1, 2), 20000, np.random.default_rng(0), CPU, None, False).flatten(1)
     np.testing.assert_allclose(drawn.mean(0), images.flatten(1).mean(0), atol=3e-3)
     np.testing.assert_allclose(drawn.T.cov(), probes.SPREAD**2 * images.flatten(1).T.cov(), atol=4e-4)
 

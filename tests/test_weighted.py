@@ -12,8 +12,9 @@ from distcl.arrays import weights_of
 from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.evocl import evolution
+from distcl.methods.evocl.families import orthogonal_signs, share_out
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.weighted import WeightedPopulation, orthogonal_signs, share_out
+from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.models.backbones import Architecture
 from distcl.runtime.connect import inline_pool
 from distcl.runtime.worker import Worker
@@ -63,7 +64,7 @@ def estimate_and_gradient(**keys):
     (_, config, architecture, *_), population = given, WeightedPopulation(CPU, *given)
     population.restore(population.around(start))
     changes, _ = population.score([range(config.offspring)], 0)
-    batches = [population._trace(0, number).batch for number in range(population.families[-1].batch + 1)]
+    batches = [trace.batch for trace in population._generation(0).traces]
     population.select(0, changes[0])
 
     network = Individual.of(architecture, start, CPU).requires_grad_()
@@ -75,7 +76,8 @@ def estimate_and_gradient(**keys):
             loss = config.alpha * (network.adapt(previous[:size]) - features).square().sum(1).mean()
             features = torch.cat([features, network.adapt(previous[size:])])
         ((loss + F.cross_entropy(network.head(features), batch.labels)) / len(batches)).backward()
-    layers = {name: layer for name, layer in population.parent.named_modules() if layer in population.layers}
+    modules = population.parent.individual.named_modules()
+    layers = {name: layer for name, layer in modules if layer in population.layers}
     pairs = {name: zip(layer.parameters(), network.get_submodule(name).parameters()) for name, layer in layers.items()}
     return {
         name: [torch.cat([each.grad.flatten() for each in side]) for side in zip(*own)] for name, own in pairs.items()
@@ -97,19 +99,21 @@ def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network)
     given, start = arguments(**NETWORKS[network])
     probe = WeightedPopulation(CPU, *given[:1], given[1].model_copy(update={"offspring": 64}), *given[2:])
     probe.restore(probe.around(start))
-    everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in probe.output_sizes)  # two batches' worth
+    sizes = [outputs[0].numel() for outputs in probe._generation(0).traces[0].layer_outputs.values()]
+    everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in sizes)  # two batches' worth
     layers = estimate_and_gradient(**NETWORKS[network], offspring=everyone, noise=3e-4)
-    weighted = [name for name, layer in probe.parent.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    modules = probe.parent.individual.named_modules()
+    weighted = [name for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)]
     assert set(layers) == {name for name in weighted if network != "frozen" or "extractor" not in name}
     for ours, exact in layers.values():
         assert (ours - exact).norm() < 0.06 * exact.norm()
 
 
-@pytest.mark.parametrize("size", [5, 16])
+@pytest.mark.parametrize("size", [1, 5, 16, 27])
 def test_noise_is_orthogonal_and_unbiased(size):
-    everything = orthogonal_signs(np.random.default_rng(0), 100, size)
+    everything = orthogonal_signs(np.random.default_rng(0), 100, size, CPU).numpy()
     np.testing.assert_array_equal(everything.T @ everything, len(everything) * np.eye(size))
-    single = np.concatenate([orthogonal_signs(np.random.default_rng(seed), 1, size) for seed in range(2000)])
+    single = np.concatenate([orthogonal_signs(np.random.default_rng(seed), 1, size, CPU) for seed in range(2000)])
     np.testing.assert_allclose([*single.mean(0), *(single.T @ single / 2000 - np.eye(size)).flat], 0, atol=0.1)
 
 

@@ -16,6 +16,7 @@ from distcl.data.split import Inputs, Split
 from distcl.errors import InputError, suggest
 from distcl.models.backbones import Standardise
 from distcl.models.classifier import infer, place
+from distcl.models.products import FastLinearLayers
 from distcl.settings import DataConfig, TrunkConfig
 
 FITS: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
@@ -131,7 +132,8 @@ class Embedder:
         self.device, self.trunk = device, place(Trunk(trunk), device)
 
     def embed(self, images: Split) -> np.ndarray:
-        return infer(self.trunk, images.images, self.device).cpu().numpy()
+        with FastLinearLayers():
+            return infer(self.trunk, images.images, self.device).cpu().numpy()
 
     def read(self, pictures: list[Picture], frame: Frame) -> list[tuple[np.ndarray, int] | None]:
         """Decodes here too. It gives each picture's feature and digest, or None if the picture is broken."""

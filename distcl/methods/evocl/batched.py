@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.methods.evocl.objective import Batch, Objective
+from distcl.methods.evocl.objective import Batch, Objective, cross_entropy
 
 
 class BatchedObjective(Objective):
@@ -16,14 +16,14 @@ class BatchedObjective(Objective):
         *extractor, head = matrices[:-2] if self.config.adapts else matrices
         size, rows = len(batch.images), len(batch.labels)
         features = self._extract(extractor, batch, first, len(head))
-        entropy = _cross_entropy(affine(head, features), batch.labels[:size])
+        entropy = cross_entropy(affine(head, features), batch.labels[:size])
         current, past = entropy[:, : batch.current].sum(1), entropy[:, batch.current :].sum(1)
         error = torch.zeros_like(past)
         if self.config.adapts:
             adapter_in, adapter_out = matrices[-2:]
             previous = batch.previous.expand(len(head), -1, -1)
             adapted = _unit(affine(adapter_out, F.gelu(affine(adapter_in, previous))).add_(previous))
-            past = past + _cross_entropy(affine(head, adapted[..., size:]), batch.labels[size:]).sum(1)
+            past = past + cross_entropy(affine(head, adapted[..., size:]), batch.labels[size:]).sum(1)
             error = (adapted[..., :size] - features).square().sum((1, 2)) * (self.config.alpha / size)
         if self.config.weight_penalty:
             error += self.config.weight_penalty * sum(matrix.square().sum((1, 2)) for matrix in extractor)
@@ -61,7 +61,3 @@ def _convolve(matrices: list[Tensor], maps: Tensor) -> Tensor:
 
 def _unit(features: Tensor) -> Tensor:
     return features * features.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt()
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return -logits.log_softmax(1).gather(1, labels.expand(len(logits), 1, -1))[:, 0]

@@ -38,6 +38,8 @@ class ProbeConfig(Section):
     """Components of one more Gaussian, for all classes, of the variation that their own leave out."""
     draws: PositiveInt = 40000
     """Probes drawn for a task, over all classes; each class gets 32 at least."""
+    mirrored: bool = False
+    """Draw them in pairs on opposite sides of a Gaussian's mean, so that their own mean is exact."""
 
 
 TRUNCATION_DEFAULTS: dict[str, Any] = {
@@ -67,6 +69,10 @@ class EvoCLConfig(TrunkConfig):
     """Size of a feature vector."""
     train: TrainConfig = TrainConfig(epochs=3, lr=1e-2)
     """The first task, which is learned by gradient descent."""
+    rotations: bool = False
+    """In the first task, an image's quarter turns are classes of their own, which makes its features more general."""
+    temperature: PositiveFloat = 1.0
+    """Divides the first task's logits. Features have unit length, so below 1 it speeds up learning many classes."""
     parents: Annotated[int, Field(ge=1, le=1024)] = 16
     """`truncation`: μ, the individuals that survive a generation."""
     offspring: Annotated[int, Field(ge=1, le=2**20)] = 128
@@ -79,7 +85,7 @@ class EvoCLConfig(TrunkConfig):
     """Generations between snapshots of the parents, at which `truncation`'s steering takes new directions."""
     batch_size: Annotated[int, Field(ge=2)] = 128
     """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
-    chunk: PositiveInt = 16
+    chunk: PositiveInt = 32
     """Individuals scored in one batched pass. Raise it on a GPU."""
     step: PositiveFloat = 0.004
     """`weighted`, and `optimizer: adam`: the peak length of Adam's step."""
@@ -134,6 +140,8 @@ class EvoCLConfig(TrunkConfig):
             raise ValueError("without probes or refit, the old classes need an adapter: set adapter_width above 0")
         if self.selection == "truncation" and self.mutation.steer and not self.probes.clusters:
             raise ValueError("mutation.steer needs probes: set it to false, or probes.clusters above 0")
+        if self.rotations and self.pretrained:
+            raise ValueError("pretrained features are computed once, so rotations must be false")
         if self.backbone == "insert" and not (self.pretrained and len(self.widths) == 1):
             raise ValueError("backbone 'insert' needs a pretrained ViT, and one hidden size in widths")
         return self

@@ -43,7 +43,7 @@ class Descent(Loop):
 
     def loss(self, rows: Tensor) -> Tensor:
         batch = self.objective.batch_of(rows)
-        return self.objective.row_losses(self.model, self.objective.features(self.model, batch), batch).sum()
+        return self.objective.losses(self.model, self.objective.features(self.model, batch), batch).by_row().sum()
 
     def step(self, index: int) -> Tensor:
         rows = self.objective.draw_rows(numpy_rng(*self.key, "batch", index))

@@ -5,11 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from distcl.arrays import Weights, load_weights, weights_of
+from distcl.data.augment import quarter_turns
 from distcl.data.split import Split
+from distcl.methods.evocl.config import EvoCLConfig
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
 from distcl.randomness import Key
-from distcl.settings import TrainConfig
 from distcl.training.supervised import Supervised
 
 
@@ -50,17 +51,34 @@ class Individual(nn.Module):
 
 
 class FirstTask(Supervised):
+    """With `rotations`, the head has a row for each class and turn, and keeps those of the upright classes."""
+
     def __init__(
         self,
         device: torch.device,
         key: Key,
         data: Split,
-        config: TrainConfig,
+        config: EvoCLConfig,
         architecture: Architecture,
         classes: int,
         given: Weights,
     ) -> None:
         super().__init__(device, key)
-        individual = Individual(architecture, classes)
+        self.method, self.classes = config, classes
+        individual = Individual(architecture, 4 * classes if config.rotations else classes)
         load_weights(individual, weights_of(individual) | given)
-        self.start(individual, data, config)
+        self.start(individual, data, config.train)
+
+    def loss(self, images: Tensor, rows: Tensor) -> Tensor:
+        labels = self.labels[rows]
+        if self.method.rotations:  # one turn for each image, so that an epoch costs no more
+            positions = torch.arange(len(rows), device=self.device)
+            turns = torch.randint_like(positions, 4)
+            images = quarter_turns(images)[turns * len(rows) + positions].contiguous(memory_format=torch.channels_last)
+            labels = labels + turns * self.classes
+        return F.cross_entropy(self.model(images).float() / self.method.temperature, labels)
+
+    def result(self) -> Weights:
+        weights = weights_of(self.model)
+        head = {name: weights[name][: self.classes] / self.method.temperature for name in ("head.weight", "head.bias")}
+        return weights | head

@@ -47,7 +47,7 @@ class EvoCL(Method[EvoCLConfig]):
         config, previous = self.config, self.state.get("network")
         boundary = self.pool.host(Boundary, work.key, config, self.architecture)
         if previous is None:
-            arguments = task.train, config.train, self.architecture, task.classes.stop, self._given()
+            arguments = task.train, config, self.architecture, task.classes.stop, self._given()
             best = work.train("first task", FirstTask, *arguments).result()
         classes = [task.train.of_class(label) for label in task.classes]
         images = task.train

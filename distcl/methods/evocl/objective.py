@@ -30,6 +30,27 @@ class Batch(NamedTuple):
     """How many images are of the task's own classes."""
 
 
+class Losses(NamedTuple):
+    """Each row's share of some individuals' losses. Either tensor may have one individual that stands for all."""
+
+    entropy: Tensor
+    """[individuals, B + P]"""
+    errors: Tensor | None
+    """[individuals, B]: the adapter's."""
+    current: int
+
+    def by_row(self) -> Tensor:
+        """[individuals, B + P]"""
+        if self.errors is None:
+            return self.entropy
+        return self.entropy + F.pad(self.errors, (0, self.entropy.shape[1] - self.errors.shape[1]))
+
+    def parts(self) -> Tensor:
+        """[individuals, 3]: the `PARTS`."""
+        current, past = self.entropy[:, : self.current].sum(1), self.entropy[:, self.current :].sum(1)
+        return torch.stack([current, past, torch.zeros_like(past) if self.errors is None else self.errors.sum(1)], 1)
+
+
 class Mix(NamedTuple):
     """How many rows of a batch come from where, in their order."""
 
@@ -97,26 +118,21 @@ class Objective:
         """[1, B, latent]"""
         return F.normalize(self.evolving_stages(individual)(self.start_of(batch))[None], dim=-1)
 
-    def row_losses(self, individual: Individual, features: Tensor, batch: Batch) -> Tensor:
-        """[individuals, B + P, 3]: each row's share of each of the `PARTS`, given features [individuals, B, latent].
+    def losses(self, individual: Individual, features: Tensor, batch: Batch) -> Losses:
+        """Given features [individuals, B, latent].
 
         A layer of the adapter or the head may turn one individual into many, by adding each one's noise.
         """
-        size, rows, errors = len(batch.images), len(batch.labels), None
+        size, errors = len(batch.images), None
         if self.config.adapts:
             adapted = individual.adapt(batch.previous.T[None])
             errors = (adapted[:, :size] - features).square().sum(2) * (self.config.alpha / size)
             count = len(errors)
             features = torch.cat([features.expand(count, -1, -1), adapted[:, size:].expand(count, -1, -1)], 1)
-        logits = individual.head(features)
-        entropy = (
-            logits.logsumexp(2) - logits.gather(2, batch.labels.expand(len(logits), -1)[..., None])[..., 0]
-        ) / rows
-        losses = entropy.new_zeros(len(entropy), rows, len(PARTS))
-        losses[:, : batch.current, 0], losses[:, batch.current :, 1] = (
-            entropy[:, : batch.current],
-            entropy[:, batch.current :],
-        )
-        if errors is not None:
-            losses[:, :size, 2] = errors
-        return losses
+        entropy = cross_entropy(individual.head(features).mT, batch.labels) / len(batch.labels)
+        return Losses(entropy, errors, batch.current)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """[individuals, rows] for logits [individuals, classes, rows]. In last place, few classes are much slower."""
+    return -logits.log_softmax(1).gather(1, labels.expand(len(logits), 1, -1))[:, 0]

@@ -1,5 +1,7 @@
 """Probes: pseudo-images drawn from a mixture of low-rank Gaussians that describes one class."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -52,19 +54,22 @@ def describe_rest(left: Tensor, before: Tree, rank: int) -> Tree:
     return to_numpy({"count": count, "axes": (directions * variances.clamp(min=0).sqrt()).T[-kept:].half()})
 
 
-def draw(mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device, rest: Tree = None) -> Tensor:
-    """[count, C, H, W]. `rest`: the variation that all classes share."""
+def draw(
+    mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device, rest: Tree, mirrored: bool
+) -> Tensor:
+    """[count, C, H, W], or one more if `mirrored` pairs need it. `rest`: the variation that all classes share."""
 
     def along(axes: Tensor, count: int) -> Tensor:
         return torch.tensor(rng.standard_normal((count, len(axes)), np.float32), device=device) @ axes.float()
 
-    sizes = np.array([gaussian["count"] for gaussian in mixture])
-    drawn = []
-    for gaussian, share in zip(to_torch(mixture, device), rng.multinomial(count, sizes / sizes.sum())):
-        offsets = (1.0 if rest else SPREAD) * along(gaussian["axes"], share)
-        drawn.append(gaussian["mean"] + offsets.view(share, *gaussian["mean"].shape))
-    images = torch.cat(drawn)
-    return images + along(to_torch(rest["axes"], device), count).view(images.shape) if rest else images
+    count = math.ceil(count / 2) if mirrored else count
+    sizes, gaussians = np.array([gaussian["count"] for gaussian in mixture]), to_torch(mixture, device)
+    shares = list(zip(gaussians, rng.multinomial(count, sizes / sizes.sum())))
+    means = torch.cat([gaussian["mean"].expand(share, *gaussian["mean"].shape) for gaussian, share in shares])
+    offsets = torch.cat([along(gaussian["axes"], share) for gaussian, share in shares])
+    offsets = offsets + along(to_torch(rest["axes"], device), count) if rest else SPREAD * offsets
+    offsets = offsets.view(means.shape)
+    return torch.cat([means + offsets, means - offsets]) if mirrored else means + offsets
 
 
 def _k_means(points: Tensor, count: int, rounds: int = 12) -> Tensor:

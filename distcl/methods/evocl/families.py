@@ -1,0 +1,71 @@
+"""How `weighted` divides a generation's children among layers and batches, and the noise that each child gets."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distcl.errors import InputError
+
+SHARE_POWER = 2 / 3
+"""A layer's share of the children grows with its outputs to this power."""
+
+
+class Family(NamedTuple):
+    """The children that mutate one layer, and are scored on one batch."""
+
+    batch: int
+    layer: int
+    children: range
+    """Their numbers in the generation."""
+
+    def members_in(self, chunk: range) -> slice | None:
+        """The positions, within this family, of its children that are in the chunk."""
+        start, stop = max(chunk.start, self.children.start), min(chunk.stop, self.children.stop)
+        return slice(start - self.children.start, stop - self.children.start) if start < stop else None
+
+
+def plan_families(offspring: int, outputs: list[int]) -> list[Family]:
+    """`outputs`: each layer's. Once a batch has all the children that it can use, more bring more batches."""
+    if offspring < len(outputs):
+        raise InputError(f"method.offspring: this network has {len(outputs)} layers, and each needs a child")
+    batches = math.ceil(offspring / sum(map(hadamard_size, outputs)))
+    families, first = [], 0
+    for batch in range(batches):
+        for layer, count in enumerate(share_out((offspring + batch) // batches, outputs)):
+            families.append(Family(batch, layer, range(first, first + count)))
+            first += count
+    return families
+
+
+def share_out(children: int, outputs: list[int]) -> list[int]:
+    """How many children mutate each layer: at least one, and no more than its noises can be orthogonal."""
+    counts, most = [1] * len(outputs), [hadamard_size(size) for size in outputs]
+    for _ in range(min(children, sum(most)) - len(outputs)):
+        unfilled = (layer for layer in range(len(outputs)) if counts[layer] < most[layer])
+        counts[max(unfilled, key=lambda layer: outputs[layer] ** SHARE_POWER / (counts[layer] + 0.5))] += 1
+    return counts
+
+
+def hadamard_size(columns: int) -> int:
+    """The side of the smallest Sylvester Hadamard matrix that has so many columns."""
+    return 1 << (columns - 1).bit_length()
+
+
+def orthogonal_signs(rng: np.random.Generator, count: int, size: int, device: torch.device) -> Tensor:
+    """[count, size] of ±1: distinct rows of a Hadamard matrix, with each column's sign drawn at random.
+
+    Each row is as random as independent signs are, but no two rows tell the same, and all rows tell everything.
+    """
+
+    def signs(bits: np.ndarray) -> Tensor:
+        return torch.from_numpy(1 - 2 * (bits & 1).astype(np.float32)).to(device, non_blocking=True)
+
+    side = hadamard_size(size)
+    rows, flips = rng.permutation(side)[:count, None], signs(rng.integers(2, size=size, dtype=np.uint8))
+    # Entry (r, c) is the parity of r & c. Splitting c's bits makes a row the outer product of two short ones.
+    stride = hadamard_size(math.isqrt(side))
+    coarse, fine = (signs(np.bitwise_count(rows & columns)) for columns in (np.r_[:side:stride], np.r_[:stride]))
+    return (coarse[:, :, None] * fine[:, None]).flatten(1)[:, :size] * flips

@@ -1,0 +1,88 @@
+"""`weighted`'s parent: its pass over a batch, and its children's, which start in the middle of that pass.
+
+Hooks do the mutating, so it works with any backbone's own `forward`.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.objective import Batch, Losses, Objective
+
+Layer = nn.Linear | nn.Conv2d
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The parent's pass over a batch."""
+
+    batch: Batch
+    stage_inputs: list[Tensor]
+    layer_inputs: dict[Layer, Tensor]
+    """[rows, ...]. The extractor's layers see the images' rows, and the later ones the buffer's too."""
+    layer_outputs: dict[Layer, Tensor]
+    """[rows, ...], of the layers that can evolve."""
+    features: Tensor
+    """[1, B, latent]"""
+    losses: Losses
+
+
+class Parent:
+    def __init__(self, individual: Individual, objective: Objective) -> None:
+        self.individual, self.objective = individual, objective
+        self.stages = list(_unnested(objective.evolving_stages(individual)))
+        self.stage_of = {module: position for position, stage in enumerate(self.stages) for module in stage.modules()}
+        self.candidates = [module for module in individual.modules() if type(module) in (nn.Linear, nn.Conv2d)]
+
+    def trace(self, batch: Batch) -> Trace:
+        """A layer can evolve if it runs once, with a row for each image."""
+        calls: dict[Layer, list[tuple[Tensor, Tensor]]] = {}
+
+        def note(layer: Layer, arguments: tuple[Tensor], outputs: Tensor) -> None:
+            call = arguments[0], outputs.clone()  # a ReLU may work in place
+            if layer not in self.stage_of:  # the head and the adapter take [individuals, rows, ·]
+                call = call[0][0], call[1][0]
+            calls.setdefault(layer, []).append(call)
+
+        stage_inputs, values = [], self.objective.start_of(batch)
+        with ExitStack() as hooks:
+            for layer in self.candidates:
+                hooks.enter_context(layer.register_forward_hook(note))
+            for stage in self.stages:
+                stage_inputs.append(values)
+                values = stage(values)
+            features = F.normalize(values[None], dim=-1)
+            losses = self.objective.losses(self.individual, features, batch)
+
+        layer_inputs, layer_outputs = {}, {}
+        for layer, ((inputs, outputs), *later_calls) in calls.items():
+            if not later_calls and len(outputs) == len(batch.images if layer in self.stage_of else batch.labels):
+                layer_inputs[layer], layer_outputs[layer] = inputs, outputs
+        return Trace(batch, stage_inputs, layer_inputs, layer_outputs, features, losses)
+
+    def children_s_losses(self, trace: Trace, layer: Layer, noise: Tensor) -> Losses:
+        """Of the children that each add one `noise` [children, *one row's outputs] to the layer's outputs."""
+        mutated = trace.layer_outputs[layer] + noise[:, None]
+        if layer not in self.stage_of:
+            with layer.register_forward_hook(lambda *_: mutated):
+                return self.objective.losses(self.individual, trace.features, trace.batch)
+
+        position, values = self.stage_of[layer], mutated.flatten(0, 1)  # all children's rows as one large batch
+        if self.stages[position] is not layer:  # the layer is inside a stage, which has to run again
+            with layer.register_forward_hook(lambda *_: mutated.flatten(0, 1)):
+                values = self.stages[position](torch.cat([trace.stage_inputs[position]] * len(noise)))
+        for stage in self.stages[position + 1 :]:
+            values = values.relu_() if type(stage) is nn.ReLU else stage(values)
+        features = F.normalize(values.unflatten(0, (len(noise), -1)), dim=-1)
+        return self.objective.losses(self.individual, features, trace.batch)
+
+
+def _unnested(stages: nn.Module) -> Iterator[nn.Module]:
+    """The finer the stages, the less a child runs again."""
+    for stage in stages:  # type: ignore[attr-defined]
+        yield from _unnested(stage) if type(stage) is nn.Sequential else [stage]
