@@ -12,7 +12,7 @@ method:
   frozen_stages: 3
   generations: 300
   batch_size: 256
-  step: 5e-4
-  probes: {clusters: 1, rank: 16, shared_rank: 1024, mirrored: true}
+  step: 6e-4
+  probes: {clusters: 1, rank: 48, shared_rank: 1024, jitter: 0.5, mirrored: true}
   buffer: 32
   head_penalty: 3e-3

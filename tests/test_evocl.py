@@ -10,6 +10,7 @@ from distcl.arrays import weights_of
 from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.evocl import evolution, probes
+from distcl.methods.evocl.config import ProbeConfig
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.space import SHRINKAGE, discriminants
 from distcl.methods.evocl.truncation import TruncationPopulation
@@ -112,7 +113,9 @@ def test_steering_directions_are_ridge_regression(images):
 
 def test_probes_have_their_class_s_mean_and_main_axes():
     images = (0.5 + torch.randn(4000, 2) @ torch.randn(2, 16) * 0.03).view(-1, 1, 4, 4)
-    drawn = probes.draw(probes.describe(images, 1, 2), 20000, np.random.default_rng(0), CPU, None, False).flatten(1)
+    drawn = probes.draw(
+        probes.describe(images, 1, 2), None, 20000, ProbeConfig(), np.random.default_rng(0), CPU
+    ).flatten(1)
     np.testing.assert_allclose(drawn.mean(0), images.flatten(1).mean(0), atol=3e-3)
     np.testing.assert_allclose(drawn.T.cov(), probes.SPREAD**2 * images.flatten(1).T.cov(), atol=4e-4)
 

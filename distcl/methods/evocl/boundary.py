@@ -41,7 +41,7 @@ class Boundary:
     def draw(self, labelled: tuple[int, list[Tree]], count: int, rest: Tree) -> Split:
         label, mixture = labelled
         rng = numpy_rng(*self.key, "draw", label)
-        drawn = probes.draw(mixture, count, rng, self.device, rest, self.config.probes.mirrored)
+        drawn = probes.draw(mixture, rest, count, self.config.probes, rng, self.device)
         are_pixels = not (self.config.pretrained or self.config.frozen_stages)
         return Split.of(to_numpy(drawn.clamp(0, 1).mul(255).round().byte() if are_pixels else drawn), label)
 

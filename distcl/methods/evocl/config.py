@@ -36,10 +36,18 @@ class ProbeConfig(Section):
     """Principal components of each Gaussian."""
     shared_rank: NonNegativeInt = 0
     """Components of one more Gaussian, for all classes, of the variation that their own leave out."""
+    jitter: NonNegativeFloat = 0.0
+    """With `shared_rank`: the variance of noise on each value, as a share of that Gaussian's. It curbs overfitting."""
     draws: PositiveInt = 40000
     """Probes drawn for a task, over all classes; each class gets 32 at least."""
     mirrored: bool = False
     """Draw them in pairs on opposite sides of a Gaussian's mean, so that their own mean is exact."""
+
+    @model_validator(mode="after")
+    def _jitter_has_a_scale(self) -> Self:
+        if self.jitter and not self.shared_rank:
+            raise ValueError("jitter needs shared_rank above 0")
+        return self
 
 
 TRUNCATION_DEFAULTS: dict[str, Any] = {

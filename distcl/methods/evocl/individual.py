@@ -10,6 +10,7 @@ from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
+from distcl.models.products import FastLinearLayers
 from distcl.randomness import Key
 from distcl.training.supervised import Supervised
 
@@ -47,7 +48,8 @@ class Individual(nn.Module):
     def embed(self, split: Split, frozen_stages: int = 0) -> Tensor:
         """With `frozen_stages`, the split holds what those stages have made of the images."""
         rest = self.extractor[1 + frozen_stages :] if frozen_stages else self.extractor
-        return F.normalize(infer(rest, split.images, self.head.weight.device))
+        with FastLinearLayers():
+            return F.normalize(infer(rest, split.images, self.head.weight.device))
 
 
 class FirstTask(Supervised):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from distcl.arrays import Tree, to_numpy, to_torch
+from distcl.methods.evocl.config import ProbeConfig
 from distcl.models.products import linear
 
 CLUSTER_IMAGES = 32
@@ -55,21 +56,30 @@ def describe_rest(left: Tensor, before: Tree, rank: int) -> Tree:
 
 
 def draw(
-    mixture: list[Tree], count: int, rng: np.random.Generator, device: torch.device, rest: Tree, mirrored: bool
+    mixture: list[Tree], rest: Tree, count: int, config: ProbeConfig, rng: np.random.Generator, device: torch.device
 ) -> Tensor:
-    """[count, C, H, W], or one more if `mirrored` pairs need it. `rest`: the variation that all classes share."""
+    """[count, C, H, W], or one more to fill a mirrored pair. `rest`: the variation that all classes share, if any."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.tensor(rng.standard_normal(shape, np.float32), device=device)
 
     def along(axes: Tensor, count: int) -> Tensor:
-        return torch.tensor(rng.standard_normal((count, len(axes)), np.float32), device=device) @ axes.float()
+        return normal(count, len(axes)) @ axes.float()
 
-    count = math.ceil(count / 2) if mirrored else count
+    count = math.ceil(count / 2) if config.mirrored else count
     sizes, gaussians = np.array([gaussian["count"] for gaussian in mixture]), to_torch(mixture, device)
     shares = list(zip(gaussians, rng.multinomial(count, sizes / sizes.sum())))
     means = torch.cat([gaussian["mean"].expand(share, *gaussian["mean"].shape) for gaussian, share in shares])
     offsets = torch.cat([along(gaussian["axes"], share) for gaussian, share in shares])
-    offsets = offsets + along(to_torch(rest["axes"], device), count) if rest else SPREAD * offsets
+    if rest:
+        axes = to_torch(rest["axes"], device).float()
+        offsets += along(axes, count)
+        if config.jitter:
+            offsets += (config.jitter * axes.square().sum(0).mean()).sqrt() * normal(*offsets.shape)
+    else:
+        offsets *= SPREAD
     offsets = offsets.view(means.shape)
-    return torch.cat([means + offsets, means - offsets]) if mirrored else means + offsets
+    return torch.cat([means + offsets, means - offsets]) if config.mirrored else means + offsets
 
 
 def _k_means(points: Tensor, count: int, rounds: int = 12) -> Tensor:
