@@ -46,13 +46,13 @@ PGPE_TIMES = (1, 10)
 """Multiples of the default's search time."""
 
 
-def pgpe(settings, seconds, method, start, data, past, work):
+def pgpe(settings, seconds, method, config, start, data, past, work):
     """In place of `EvoCL._improve`: the same start, batches and loss, scored by our own batched code."""
     from evotorch import Problem
     from evotorch.algorithms import PGPE
 
     logging.getLogger("evotorch").setLevel(logging.ERROR)
-    begun, config = time.process_time(), method.config
+    begun = time.process_time()
     objective = BatchedObjective(CPU, config, method.architecture, data, past)
     space = Space(survey(Individual.of(method.architecture, start, CPU), config, None), CPU)
     rng = numpy_rng(*work.key, "batches")

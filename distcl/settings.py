@@ -232,11 +232,16 @@ class TrunkConfig(NetworkConfig):
     pretrained_file: str = ""
     """Its weights, from a local file in place of a download."""
 
+    @property
+    def inserts(self) -> bool:
+        """Whether the backbone lies inside the pretrained network, and not on top of it."""
+        return self.backbone in ("insert", "inner-insert")
+
     @model_validator(mode="after")
     def _features_are_no_images(self) -> Self:
         if self.pretrained_file and not self.pretrained:
             raise ValueError("pretrained_file needs pretrained, the name of its timm architecture")
-        if self.pretrained and self.backbone not in ("mlp", "insert"):
+        if self.pretrained and self.backbone != "mlp" and not self.inserts:
             raise ValueError("on top of pretrained features, backbone must be mlp")
         if self.pretrained and any(isinstance(each, TrainConfig) and each.augment for each in vars(self).values()):
             raise ValueError("pretrained features are computed once, so every augment must be []")

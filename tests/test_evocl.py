@@ -11,16 +11,17 @@ from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.evocl import evolution, probes
 from distcl.methods.evocl.config import ProbeConfig
-from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.individual import FirstTask, Individual
 from distcl.methods.evocl.space import SHRINKAGE, discriminants
 from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.models.backbones import Architecture
 from distcl.models.linear import fit_drift, fit_head
 from distcl.randomness import numpy_rng
-from tests.helpers import CPU, needs_data, run, state_of, tiny, weights
+from tests.helpers import CPU, digits, needs_data, run, state_of, tiny, weights
 
 TRUNCATION = {"selection": "truncation", "parents": 4}
 UNSTEERED = {"steer": False, "sigma": 0.02}
+INSERT = {"pretrained": "a_vit", "widths": [4], "latent": 64}
 
 
 def population(**keys):
@@ -28,7 +29,11 @@ def population(**keys):
     architecture = Architecture.of(config, Inputs((1, 8, 8), (0.0,), (1.0,)))
     data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
     buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
-    past = {"network": weights_of(Individual(architecture, 3)), "buffer": buffer, "real": 50, "old_probes": 60}
+    previous = Individual(architecture, 3)
+    if config.inserts:  # the ViT's own weights, and an insert that has left the identity
+        for values in previous.extractor.state_dict().values():
+            values.normal_(std=0.2)
+    past = {"network": weights_of(previous), "buffer": buffer, "real": 50, "old_probes": 60}
     unit = TruncationPopulation(CPU, (0, 1), config, architecture, data, past, 10)
     unit.restore(unit.around(weights_of(Individual(architecture, 5, config.adapter_width)) | {
         name: value for name, value in past["network"].items() if name.startswith("extractor")
@@ -55,6 +60,10 @@ def child(unit, generation, number):
         {"mutation": UNSTEERED | {"rank": 0}, "past_loss": False},
         {"backbone": "convnet", "widths": [3, 5]},
         {"freeze_extractor": True},
+        {"mutation": UNSTEERED, "weight_penalty": 0.01},
+        INSERT | {"backbone": "insert", "mutation": UNSTEERED},
+        INSERT | {"backbone": "inner-insert", "mutation": UNSTEERED},
+        INSERT | {"backbone": "inner-insert", "mutation": UNSTEERED | {"rank": 0}},
     ],
 )
 def test_fast_scores_equal_building_each_child_and_running_it(keys):
@@ -67,7 +76,8 @@ def test_fast_scores_equal_building_each_child_and_running_it(keys):
         logits = individual.head(torch.cat([features, individual.adapt(batch.previous.T[size:])]))
         entropy = F.cross_entropy(logits, batch.labels, reduction="none") / len(logits)
         error = (individual.adapt(previous.features(batch.images)) - features).square().sum(1).mean()
-        plain.append([entropy[batch.labels >= 3].sum(), entropy[batch.labels < 3].sum(), 0.7 * error])
+        penalty = keys.get("weight_penalty", 0) * sum(w.square().sum() for w in individual.extractor.parameters())
+        plain.append([entropy[batch.labels >= 3].sum(), entropy[batch.labels < 3].sum(), 0.7 * error + penalty])
     np.testing.assert_allclose(fast, plain, rtol=1e-3, atol=1e-6)
     assert len(np.unique(fast.sum(1))) == 18
 
@@ -81,6 +91,18 @@ def test_a_mutation_has_deviation_sigma_and_its_rank(rank):
     )
     assert changes.std() == pytest.approx(0.1, rel=0.05)
     assert np.linalg.matrix_rank(changes[0], tol=1e-4) == (rank or 24)
+
+
+def test_while_the_head_alone_mutates_its_noise_is_boosted():
+    mutation = {"steer": False, "sigma": 0.01, "final": 1, "head": 2, "head_only": 0.5, "head_only_boost": 10}
+    unit, _ = population(offspring=200, mutation=mutation)
+    unit.parents = torch.zeros_like(unit.parents)
+
+    def deviation(generation, name):
+        return np.std([child(unit, generation, n)[name] - unit.best()[name] for n in range(4, 200)])
+
+    assert [deviation(4, "head.weight"), deviation(5, "head.weight")] == pytest.approx([0.2, 0.02], rel=0.1)
+    assert deviation(4, "extractor.2.weight") == 0 < deviation(5, "extractor.2.weight")
 
 
 def test_without_noise_a_child_lies_between_two_parents():
@@ -109,6 +131,41 @@ def test_steering_directions_are_ridge_regression(images):
         discriminants(inputs, torch.eye(3)[labels])[:3, :20],
     )
     np.testing.assert_allclose(ours / ours.norm(), expected / np.linalg.norm(expected), atol=1e-4)
+
+
+def test_mirrored_probes_have_the_exact_mean_and_jitter_adds_its_share_of_variance():
+    images = (torch.randn(4000, 16) @ torch.randn(16, 16)).view(-1, 1, 4, 4)
+    mixture = probes.describe(images, 1, 2)
+    rest = probes.describe_rest(left := probes.residues(images, mixture), None, 16)
+    config = ProbeConfig(shared_rank=16, jitter=0.5, mirrored=True)
+    drawn = probes.draw(mixture, rest, 40000, config, np.random.default_rng(0), CPU).flatten(1)
+    np.testing.assert_allclose(drawn.mean(0), mixture[0]["mean"].flatten(), atol=1e-4)
+    expected = images.flatten(1).T.cov() + 0.5 * left.var(0).mean() * torch.eye(16)
+    assert (drawn.T.cov() - expected).norm() < 0.04 * expected.norm()
+
+
+def test_rotations_are_classes_of_their_own_in_the_first_task_alone():
+    images, labels = digits(3)
+    data = Split(images[:, None], labels)
+    keys = {"rotations": True, "temperature": 0.125, "widths": [64], "train": {"epochs": 40, "batch_size": 16}}
+    config = load_config(tiny("evocl", "digits", **keys)).method
+    architecture = Architecture.of(config, Inputs.measure(data.images))
+    training = FirstTask(CPU, (0, 0, "first task"), data, config, architecture, 3, {})
+    training.finish()
+    for turns in range(4):
+        turned = torch.tensor(np.rot90(data.images, turns, (2, 3)) / 255).float()
+        assert np.mean(training.model(turned).argmax(1).numpy() == labels + 3 * turns) > 0.85
+    upright, kept = torch.tensor(data.images) / 255, Individual.of(architecture, training.result(), CPU)
+    torch.testing.assert_close(kept(upright), 8 * training.model(upright)[:, :3])
+
+
+@pytest.mark.parametrize(
+    "keys", [{"step": 0.03}, TRUNCATION | {"mutation": {"steer": False, "sigma": 0.05, "head": 5}}]
+)
+def test_an_evolved_first_task_learns_without_a_gradient(keys, data, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "backward")
+    keys = {"evolve_first_task": True, "refit": False, "adapter_width": 4, "generations": 60, **keys}
+    assert run(tiny("evocl", data, **keys), tmp_path).summary["accuracy_matrix"][0][0] > 0.9
 
 
 def test_probes_have_their_class_s_mean_and_main_axes():

@@ -13,11 +13,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import distcl
-from distcl.arrays import arrays_in
+from distcl.arrays import arrays_in, to_torch
 from distcl.data.split import Inputs
 from distcl.methods.evocl.individual import Individual
 from distcl.models import pretrained
-from distcl.models.backbones import Architecture
+from distcl.models.backbones import Architecture, InnerInsert
 from tests.helpers import CPU, HEADLINE, cli, digits, run, state_of, tiny, weights, write_folders
 
 IMAGES, LABELS = digits()
@@ -93,6 +93,12 @@ def test_the_inserted_mlp_starts_as_the_vit_itself_and_alone_evolves(data, tmp_p
     cut, whole = pretrained.Trunk(tree)(images), pretrained.Trunk(tree | {"insert": False})(images).flatten(1)
     torch.testing.assert_close(extractor[2](cut.flatten(1)), whole, atol=1e-4, rtol=1e-4)
     assert not extractor(cut).allclose(whole)
+
+    inner = InnerInsert(192, 4)
+    inner.load_state_dict(to_torch(pretrained.last_feed_forward(tree), CPU), strict=False)
+    without_final_norm = pretrained.Trunk(tree | {"insert": False})
+    without_final_norm.network.norm = torch.nn.Identity()
+    torch.testing.assert_close(inner(cut.flatten(1)), without_final_norm(images).flatten(1), atol=1e-4, rtol=1e-4)
 
 
 def test_predict_goes_on_past_an_unreadable_file_and_keeps_names_as_text(photos, tmp_path):

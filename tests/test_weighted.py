@@ -45,6 +45,12 @@ def tokens(architecture):
     return [nn.Flatten(1, 2), Mixer(), nn.Flatten(), nn.Linear(64, architecture.latent)]
 
 
+def irregular(architecture):
+    """One layer runs twice, and one on a batch of image rows."""
+    twice, on_rows = nn.Linear(64, 64), [nn.Flatten(0, 2), nn.Linear(8, 8), nn.Unflatten(0, (-1, 8)), nn.Flatten()]
+    return [nn.Sequential(*on_rows), twice, nn.Tanh(), twice, nn.Linear(64, architecture.latent)]
+
+
 def arguments(**keys):
     torch.manual_seed(0)
     config, rng = load_config(tiny("evocl", "digits", **keys)).method, np.random.default_rng(0)
@@ -107,6 +113,12 @@ def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network)
     assert set(layers) == {name for name in weighted if network != "frozen" or "extractor" not in name}
     for ours, exact in layers.values():
         assert (ours - exact).norm() < 0.06 * exact.norm()
+
+
+def test_layers_without_one_row_for_each_image_stay_as_they_are():
+    layers = estimate_and_gradient(backbone="tests.test_weighted:irregular", offspring=24, noise=3e-4)
+    assert set(layers) == {"extractor.5", "head"}
+    assert all((ours - exact).norm() < 0.06 * exact.norm() for ours, exact in layers.values())
 
 
 @pytest.mark.parametrize("size", [1, 5, 16, 27])

@@ -5,12 +5,10 @@ method:
   name: evocl
   selection: truncation
   pretrained: vit_small_patch16_224.dino
-  backbone: insert
+  backbone: inner-insert
   widths: [16]
   latent: 384
-  train:
-    {epochs: 200, batch_size: 128, optimizer: sgd, lr: 0.1, weight_decay: 1e-4, schedule: steps,
-     milestones: [60, 120, 180]}
+  evolve_first_task: true
   epochs: 200
   round: 500
   chunk: 144

@@ -1,16 +1,14 @@
-# EvoCL's ViT variant on DomainNet; give data.source=PATH
+# EvoCL's ViT variant on DomainNet; give data.source=PATH, with 60 classes for the published 10 a task
 data: {source: domainnet}
 scenario: {tasks: 6, class_order: shuffled}
 method:
   name: evocl
   selection: truncation
   pretrained: vit_small_patch16_224.dino
-  backbone: insert
+  backbone: inner-insert
   widths: [16]
   latent: 384
-  train:
-    {epochs: 200, batch_size: 128, optimizer: sgd, lr: 0.1, weight_decay: 1e-4, schedule: steps,
-     milestones: [60, 120, 180]}
+  evolve_first_task: true
   epochs: 1000
   batch_size: 32
   round: 500

@@ -32,6 +32,8 @@ class Architecture:
         """A sequence of stages, the first of which standardises. No activation follows the last layer."""
         if self.backbone == "insert":
             return nn.Sequential(nn.Flatten(), Residual(self.latent, self.widths[0]), FeedForward(self.latent))
+        if self.backbone == "inner-insert":
+            return nn.Sequential(nn.Flatten(), InnerInsert(self.latent, self.widths[0]))
         stages = list((import_own(self.backbone) if ":" in self.backbone else BACKBONES[self.backbone][0])(self))
         if final_relu:
             stages.insert(len(stages) - isinstance(stages[-1], GlobalMean), nn.ReLU())
@@ -80,13 +82,29 @@ class FeedForward(nn.Module):
             self.register_buffer(f"{name}_bias", torch.zeros(shape[0]))
         self.register_buffer("gain", torch.ones(size))
 
+    def normalised(self, tokens: Tensor, norm: str = "norm") -> Tensor:
+        return F.layer_norm(tokens, tokens.shape[-1:], *self._layer(norm), 1e-6)
+
+    def branch(self, normalised: Tensor) -> Tensor:
+        hidden = F.gelu(F.linear(normalised, *self._layer("up")))
+        return self.get_buffer("gain") * F.linear(hidden, *self._layer("down"))
+
     def forward(self, tokens: Tensor) -> Tensor:
-        w, size = dict(self.named_buffers()), tokens.shape[-1:]
-        hidden = F.linear(
-            F.layer_norm(tokens, size, w["norm_weight"], w["norm_bias"], 1e-6), w["up_weight"], w["up_bias"]
-        )
-        tokens = tokens + w["gain"] * F.linear(F.gelu(hidden), w["down_weight"], w["down_bias"])
-        return F.layer_norm(tokens, size, w["final_weight"], w["final_bias"], 1e-6)
+        return self.normalised(tokens + self.branch(self.normalised(tokens)), "final")
+
+    def _layer(self, name: str) -> tuple[Tensor, Tensor]:
+        return self.get_buffer(f"{name}_weight"), self.get_buffer(f"{name}_bias")
+
+
+class InnerInsert(FeedForward):
+    """The end of a ViT as EvoCL's released code has it: a `Residual` follows the norm, and there is no final norm."""
+
+    def __init__(self, size: int, hidden: int) -> None:
+        super().__init__(size)
+        self.insert = Residual(size, hidden)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens + self.branch(self.insert(self.normalised(tokens)))
 
 
 class Block(nn.Module):

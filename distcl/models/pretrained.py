@@ -45,7 +45,7 @@ def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Tree, Frame]:
         "weights": weights_of(network),
         "mean": list(known.mean),
         "std": list(known.std),
-        "insert": config.backbone == "insert",
+        "insert": config.inserts,
         "features": getattr(network, "head_hidden_size", network.num_features),
     }
     if trunk["insert"]:
@@ -79,7 +79,7 @@ def _is_architecture(name: str) -> bool:
 class Trunk(nn.Module):
     """Images from 0 to 1 in, features [N, D, 1, 1] out.
 
-    For the `insert` backbone it stops before the last block's feed-forward part, and gives the class token.
+    For an insert it stops before the last block's feed-forward part, and gives the class token.
     """
 
     def __init__(self, trunk: Tree) -> None:
@@ -119,10 +119,10 @@ def _check_insertion(network: Any, config: TrunkConfig) -> None:
     plain = type(mlp) is timm.layers.Mlp and "GELU" in type(mlp.act).__name__ and network.global_pool == "token"
     if not (plain and mlp.fc1.out_features == 4 * network.embed_dim):
         raise InputError(
-            f"method.backbone: 'insert' needs a plain ViT with a class token, which {config.pretrained} is not"
+            f"method.backbone: an insert needs a plain ViT with a class token, which {config.pretrained} is not"
         )
     if config.latent != network.embed_dim:
-        raise InputError(f"method.latent: with 'insert' it must be the ViT's width, {network.embed_dim}")
+        raise InputError(f"method.latent: with an insert it must be the ViT's width, {network.embed_dim}")
 
 
 class Embedder:

@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from distcl.methods.evocl.objective import Batch, Objective, cross_entropy
+from distcl.models.backbones import FeedForward, InnerInsert
+from distcl.models.products import FastLinearLayers
 
 
 class BatchedObjective(Objective):
@@ -29,20 +31,26 @@ class BatchedObjective(Objective):
             error += self.config.weight_penalty * sum(matrix.square().sum((1, 2)) for matrix in extractor)
         return torch.stack([current / rows, past / rows, error], 1)
 
+    def first_inputs(self, batch: Batch) -> Tensor:
+        """[B, inputs]: what the first linear layer sees, which is the same for all individuals."""
+        inputs = batch.images.flatten(1)
+        return self.last_stage.normalised(inputs) if isinstance(self.last_stage, InnerInsert) else inputs
+
     def _extract(self, matrices: list[Tensor], batch: Batch, first: Tensor | None, count: int) -> Tensor:
         if self.config.freeze_extractor:
             return batch.previous[:, : len(batch.images)].expand(count, -1, -1)
         if self.config.backbone == "convnet":
             return _unit(affine(matrices[-1], _convolve(matrices[:-1], batch.images)))
+        inputs = self.first_inputs(batch)
         if first is None:
-            first, matrices = (
-                affine(matrices[0], batch.images.flatten(1).T.expand(count, -1, -1)),
-                matrices[1:],
-            )
+            first, matrices = affine(matrices[0], inputs.T.expand(count, -1, -1)), matrices[1:]
         for matrix in matrices:
             first = affine(matrix, first.relu_())
-        if self.config.backbone == "insert":
-            first = self.last_stage(first.mT + batch.images).mT
+        with FastLinearLayers():
+            if isinstance(self.last_stage, InnerInsert):
+                first = (batch.images + self.last_stage.branch(inputs + first.mT)).mT
+            elif isinstance(self.last_stage, FeedForward):
+                first = self.last_stage(inputs + first.mT).mT
         return _unit(first)
 
 

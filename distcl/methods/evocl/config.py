@@ -69,14 +69,16 @@ class EvoCLConfig(TrunkConfig):
 
     selection: Literal["weighted", "truncation"] = "weighted"
     """The search. `truncation` is the poster's (μ+λ), and has [its own defaults](evocl.md#truncation)."""
-    backbone: Backbone | Literal["insert"] = "mlp"
-    """The feature extractor; `insert` is a residual MLP before a `pretrained` ViT's last feed-forward part."""
+    backbone: Backbone | Literal["insert", "inner-insert"] = "mlp"
+    """The feature extractor. The [inserts](evocl.md#inside-a-pretrained-vit) are a small MLP in a `pretrained` ViT."""
     widths: list[PositiveInt] = [512]
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
     latent: PositiveInt = 64
     """Size of a feature vector."""
     train: TrainConfig = TrainConfig(epochs=3, lr=1e-2)
     """The first task, which is learned by gradient descent."""
+    evolve_first_task: bool = False
+    """Evolve the first task too, in place of `train`. It suits a backbone that starts with good features."""
     rotations: bool = False
     """In the first task, an image's quarter turns are classes of their own, which makes its features more general."""
     temperature: PositiveFloat = 1.0
@@ -140,18 +142,21 @@ class EvoCLConfig(TrunkConfig):
         for key in ("parents", "mutation", "weight_penalty") if self.selection == "weighted" else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} belongs to the poster's search: set method.selection=truncation")
-        if self.selection == "truncation" and (self.backbone not in ("mlp", "convnet", "insert") or self.frozen_stages):
+        is_batched = self.backbone in ("mlp", "convnet") or self.inserts
+        if self.selection == "truncation" and (not is_batched or self.frozen_stages):
             raise ValueError(
                 "selection 'truncation' takes the backbones mlp, convnet and insert, with no frozen_stages"
             )
+        if self.evolve_first_task and (self.frozen_stages or (self.selection == "truncation" and self.mutation.steer)):
+            raise ValueError("evolve_first_task works with neither frozen_stages nor mutation.steer")
         if not self.adapter_width and not (self.refit and (self.probes.clusters or not self.past_loss)):
             raise ValueError("without probes or refit, the old classes need an adapter: set adapter_width above 0")
         if self.selection == "truncation" and self.mutation.steer and not self.probes.clusters:
             raise ValueError("mutation.steer needs probes: set it to false, or probes.clusters above 0")
         if self.rotations and self.pretrained:
             raise ValueError("pretrained features are computed once, so rotations must be false")
-        if self.backbone == "insert" and not (self.pretrained and len(self.widths) == 1):
-            raise ValueError("backbone 'insert' needs a pretrained ViT, and one hidden size in widths")
+        if self.inserts and not (self.pretrained and len(self.widths) == 1):
+            raise ValueError(f"backbone '{self.backbone}' needs a pretrained ViT, and one hidden size in widths")
         return self
 
     @property

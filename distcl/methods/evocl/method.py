@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from distcl.arrays import Tree, Weights
+from distcl.arrays import Tree, Weights, weights_of
 from distcl.data.split import Split, Task
 from distcl.methods.base import TRUNK, Method, in_shards
 from distcl.methods.evocl.boundary import Boundary
@@ -21,7 +21,7 @@ from distcl.methods.footprint import Need, Scale
 from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
-from distcl.randomness import numpy_rng
+from distcl.randomness import numpy_rng, seeded
 from distcl.runtime.pool import Unit
 
 
@@ -47,8 +47,7 @@ class EvoCL(Method[EvoCLConfig]):
         config, previous = self.config, self.state.get("network")
         boundary = self.pool.host(Boundary, work.key, config, self.architecture)
         if previous is None:
-            arguments = task.train, config, self.architecture, task.classes.stop, self._given()
-            best = work.train("first task", FirstTask, *arguments).result()
+            best = self._learn_first(task, work)
         classes = [task.train.of_class(label) for label in task.classes]
         images = task.train
         if config.frozen_stages:  # from here on, their outputs stand for the images
@@ -56,8 +55,7 @@ class EvoCL(Method[EvoCLConfig]):
             images = Split.join(classes)
         rng = numpy_rng(*work.key, "buffer")
         kept = Split.join([each[rng.permutation(len(each))[: config.buffer]] for each in classes])
-        empty = {"features": np.empty((0, config.latent), np.float32), "labels": np.empty(0, np.int64)}
-        buffer = self.state.get("buffer", empty)
+        buffer = self._buffer()
         drawn = self._draw_probes(boundary, task.classes, classes, images) if config.probes.clusters else images[:0]
 
         if previous is not None:
@@ -65,8 +63,22 @@ class EvoCL(Method[EvoCLConfig]):
             if not (config.freeze_extractor and config.refit):  # or the final fit would replace all that evolves
                 old_probes = int((drawn.labels < task.classes.start).sum())
                 past = {"network": previous, "buffer": buffer, "real": len(images), "old_probes": old_probes}
-                best = self._improve(best, Split.join([images, drawn]), past, work)
+                best = self._improve(config, best, Split.join([images, drawn]), past, work)
         self.state |= boundary.call("finish", previous, best, buffer, kept, drawn).result()
+
+    def _learn_first(self, task: Task, work: Workspace) -> Weights:
+        if not self.config.evolve_first_task:
+            arguments = task.train, self.config, self.architecture, task.classes.stop, self._given()
+            return work.train("first task", FirstTask, *arguments).result()
+        with seeded(*work.key, "first task"):
+            start = weights_of(Individual(self.architecture, task.classes.stop)) | self._given()
+        no_past = {"network": start, "buffer": self._buffer(), "real": len(task.train), "old_probes": 0}
+        config = self.config.model_copy(update={"alpha": 0.0, "past_loss": False})
+        return self._improve(config, start, task.train, no_past, work)
+
+    def _buffer(self) -> Tree:
+        empty = {"features": np.empty((0, self.config.latent), np.float32), "labels": np.empty(0, np.int64)}
+        return self.state.get("buffer", empty)
 
     def _draw_probes(self, boundary: Unit, labels: range, classes: list[Split], images: Split) -> Split:
         """Describes the new classes, then draws probes of all."""
@@ -81,19 +93,20 @@ class EvoCL(Method[EvoCLConfig]):
 
     def _given(self) -> Weights:
         """The extractor's pretrained weights."""
-        if self.config.backbone != "insert":
+        if not self.config.inserts:
             return {}
         from distcl.models.pretrained import last_feed_forward
 
-        return {f"extractor.2.{name}": value for name, value in last_feed_forward(self.state[TRUNK]).items()}
+        stage = 2 if self.config.backbone == "insert" else 1
+        return {f"extractor.{stage}.{name}": value for name, value in last_feed_forward(self.state[TRUNK]).items()}
 
-    def _improve(self, start: Weights, data: Split, past: Tree, work: Workspace) -> Weights:
-        generations = self.config.generations_for(past["real"])
-        arguments = self.config, self.architecture, data, past, generations
-        if self.config.optimizer != "evolution":
+    def _improve(self, config: EvoCLConfig, start: Weights, data: Split, past: Tree, work: Workspace) -> Weights:
+        generations = config.generations_for(past["real"])
+        arguments = config, self.architecture, data, past, generations
+        if config.optimizer != "evolution":
             return work.train("descent", Descent, *arguments, start).result()
-        population = WeightedPopulation if self.config.selection == "weighted" else TruncationPopulation
-        return evolve(self.pool.host(population, work.key, *arguments), self.config, start, generations, work)
+        population = WeightedPopulation if config.selection == "weighted" else TruncationPopulation
+        return evolve(self.pool.host(population, work.key, *arguments), config, start, generations, work)
 
     def module(self, task: int | None) -> nn.Module:
         return Individual.of(self.architecture, self.state["network"], torch.device("cpu"))

@@ -4,7 +4,7 @@ In a generation, individuals 0 to μ−1 are the parents and the rest their chil
 task's key, the generation and its number, so losses and numbers are all that travel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from distcl.methods.evocl.objective import Batch
 from distcl.methods.evocl.space import Layer, Space, survey
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import pixels
-from distcl.models.products import full_precision_convolutions
+from distcl.models.products import full_precision_convolutions, linear
 from distcl.randomness import Key, numpy_rng
 
 NOISE_TABLE = 2**21
@@ -33,10 +33,19 @@ STEERING_PROBES = 6144
 class Brood(NamedTuple):
     """Some individuals of a generation."""
 
-    mix: Tensor
-    """[individuals, μ]: each parent's share."""
+    parents: Tensor
+    """[individuals, 2]: each one's mother and father. A parent is both to itself."""
+    shares: Tensor
+    """[individuals, 2]"""
     windows: Tensor
     """[individuals]: where the noise starts in the table. A parent's window holds zeros."""
+
+    def blend(self, of_parents: Tensor) -> Tensor:
+        """The crossover: from values [μ, N] to [individuals, N]."""
+        return F.embedding_bag(self.parents, of_parents, per_sample_weights=self.shares, mode="sum")
+
+    def in_chunks(self, size: int) -> Iterator["Brood"]:
+        return map(Brood, *(part.split(size) for part in self))
 
 
 class TruncationPopulation:
@@ -86,7 +95,7 @@ class TruncationPopulation:
 
     def select(self, generation: int, survivors: list[int]) -> None:
         brood = self._brood(generation, np.array(survivors))
-        self.parents = brood.mix @ self.parents
+        self.parents = brood.blend(self.parents)
         for layer, genes, noise in zip(self.space.layers, self.space.genes(self.parents), self._noise(brood)):
             self._mutate(genes, noise, self._sigma(layer, generation))
 
@@ -102,61 +111,57 @@ class TruncationPopulation:
         """Losses [individuals, 3]. The range starts at a multiple of `chunk`, whatever the number of workers."""
         batch = self.objective.batch(numpy_rng(*self.key, "batch", generation))
         first = self._first_layer(batch, generation)
-        layers = self.space.layers[first is not None :]
+        layers = self.space.layers[1:] if first else self.space.layers
         offset, sigmas = layers[0].start, [self._sigma(layer, generation) for layer in layers]
-        losses = torch.empty(len(individuals), 3, device=self.device)
-        parts = (*self._brood(generation, np.array(individuals)), losses)
-        for mix, windows, out in zip(*(part.split(self.config.chunk) for part in parts)):
-            noises, genomes = self._noise(Brood(mix, windows)), mix @ self.parents[:, offset:]
+        parents, losses = self.parents[:, offset:].contiguous(), []
+        for brood in self._brood(generation, np.array(individuals)).in_chunks(self.config.chunk):
+            noises, genomes = self._noise(brood), brood.blend(parents)
             matrices = []
             for layer, sigma, noise in zip(layers, sigmas, noises[-len(layers) :]):
                 genes = genomes[:, layer.start - offset : layer.stop - offset].unflatten(1, layer.shape)
                 matrices.append(layer.matrices(self._mutate(genes, noise, sigma)))
-            out.copy_(self.objective.losses(matrices, batch, first(mix, noises[0]) if first else None))
-        return losses.cpu().numpy()
+            losses.append(self.objective.losses(matrices, batch, first(brood, noises[0]) if first else None))
+        return torch.cat(losses).cpu().numpy()
 
-    def _first_layer(self, batch: Batch, generation: int) -> Callable[[Tensor, Tensor], Tensor] | None:
+    def _first_layer(self, batch: Batch, generation: int) -> Callable[[Brood, Tensor], Tensor] | None:
         """All individuals give an MLP's first layer the same input, so its matrix is never built for a child."""
         layer, rank = self.space.layers[0], self.config.mutation.rank
         needs_matrix = self.config.weight_penalty or (layer.basis is None and not rank)
         if self.config.backbone == "convnet" or self.config.freeze_extractor or needs_matrix:
             return None
-        inputs = F.pad(batch.images.flatten(1), (0, 1), value=1).T
+        inputs = F.pad(self.objective.first_inputs(batch), (0, 1), value=1).T
         parents, sigma = self.space.genes(self.parents)[0], self._sigma(layer, generation)
-        shared = layer.base @ inputs
+        shared = linear(layer.base, inputs.T)
 
         if layer.basis is not None:
-            coordinates, flat = layer.basis @ inputs, parents.flatten(1)
+            coordinates, flat = layer.basis @ inputs, parents.flatten(1).contiguous()
 
-            def steered(mix: Tensor, noise: Tensor) -> Tensor:
-                genes = self._mutate((mix @ flat).unflatten(1, layer.shape), noise, sigma)
-                return (genes.flatten(0, 1) @ coordinates).view(-1, *shared.shape).add_(shared)
+            def steered(brood: Brood, noise: Tensor) -> Tensor:
+                genes = self._mutate(brood.blend(flat).unflatten(1, layer.shape), noise, sigma)
+                return linear(genes.flatten(0, 1), coordinates.T).view(-1, *shared.shape).add_(shared)
 
             return steered
 
-        outputs = torch.baddbmm(shared, parents, inputs.expand(len(parents), -1, -1))
+        outputs = torch.stack([linear(parent, inputs.T) for parent in parents]).add_(shared)
 
-        def mixed(mix: Tensor, noise: Tensor) -> Tensor:
+        def mixed(brood: Brood, noise: Tensor) -> Tensor:
             left, right = noise.unflatten(1, (rank, -1)).split(layer.shape, 2)
-            blend = (mix @ outputs.flatten(1)).unflatten(1, outputs.shape[1:])
+            blend = brood.blend(outputs.flatten(1)).unflatten(1, outputs.shape[1:])
             return _add_outer(blend, left, right @ inputs, sigma)
 
         return mixed
 
     def _brood(self, generation: int, numbers: np.ndarray) -> Brood:
-        parents, rows = self.config.parents, np.arange(len(numbers))
-        draws = _draws(self.key, generation, parents + self.config.offspring)[numbers].T
-        is_parent = numbers < parents
-        mother, father = np.where(is_parent, numbers, (draws[:2] * parents).astype(int))
-        share = np.where(is_parent, 1, draws[2])
-        mix = np.zeros((len(numbers), parents), np.float32)
-        mix[rows, mother] = share
-        mix[rows, father] += 1 - share
-        windows = np.where(is_parent, len(self.table) - 1, (draws[3] * NOISE_TABLE).astype(int))
-        return Brood(torch.tensor(mix, device=self.device), torch.tensor(windows, device=self.device))
+        count = self.config.parents
+        draws, is_parent = _draws(self.key, generation, count + self.config.offspring)[numbers], numbers < count
+        parents = np.where(is_parent[:, None], numbers[:, None], (draws[:, :2] * count).astype(int))
+        share = np.where(is_parent, 1, draws[:, 2]).astype(np.float32)
+        windows = np.where(is_parent, len(self.table) - 1, (draws[:, 3] * NOISE_TABLE).astype(int))
+        parts = parents, np.stack([share, 1 - share], 1), windows
+        return Brood(*(torch.from_numpy(part).to(self.device, non_blocking=True) for part in parts))
 
     def _noise(self, brood: Brood) -> tuple[Tensor, ...]:
-        return self.table[brood.windows].split_with_sizes(self.noise_sizes, 1)
+        return self.table.index_select(0, brood.windows).split_with_sizes(self.noise_sizes, 1)
 
     def _mutate(self, genes: Tensor, noise: Tensor, sigma: float) -> Tensor:
         if rank := self.config.mutation.rank:
