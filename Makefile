@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint docs
+.PHONY: demo test test-cluster gpu-check lint docs
 
 demo: .venv/installed
 	$(BIN)/distcl run evocl-digits
@@ -11,6 +11,10 @@ test: .venv/installed
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster
+
+gpu-check: .venv/installed
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""One generation of EvoCL's `truncation` against its peers, and how it scales: `python -m benchmarks.evocl`."""
+"""A generation of each of EvoCL's searches against its peers and the machine's limit: `python -m benchmarks.evocl`."""
 
 import itertools
 import logging
@@ -14,35 +14,39 @@ from distcl.arrays import weights_of
 from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.methods.evocl.evolution import advance
+from distcl.methods.evocl.families import plan_families
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.truncation import TruncationPopulation
+from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.models.backbones import Architecture
+from distcl.models.products import linear
 from distcl.runtime.connect import connected, inline_pool, open_pool
 from distcl.runtime.inline import threads
 from distcl.settings import ClusterConfig
 
 SIZES, PARENTS, OFFSPRING, BATCH = [784, 128, 64, 32, 10], 16, 128, 128
-SMALL = ["method.widths=[128,64]", "method.latent=32", "method.alpha=0", "method.past_loss=false"]
-UNSTEERED = ["method.mutation.steer=false", "method.mutation.sigma=1e-3"]
+STEERED = ["method.selection=truncation", "method.widths=[128,64]", "method.latent=32"]
+STEERED += ["method.alpha=0", "method.past_loss=false"]
+UNSTEERED = [*STEERED, "method.mutation.steer=false", "method.mutation.sigma=1e-3"]
+WEIGHTED_SIZES = [784, 512, 64, 10]
+PRODUCT_SIDE = 2048
 
 
-class Measured(TruncationPopulation):
+class MeasuredWeighted(WeightedPopulation):
     def peak_megabytes(self, _):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def host(pool, *changes):
     """The population of `evocl-fashion`'s last task, on random images."""
-    config, rng = (
-        load_config("evocl-fashion", ["method.selection=truncation", *changes]).method,
-        np.random.default_rng(0),
-    )
+    config, rng = load_config("evocl-fashion", changes).method, np.random.default_rng(0)
     architecture = Architecture.of(config, Inputs((1, 28, 28), (0.5,), (0.3,)))
     labels = np.concatenate([rng.integers(8, 10, 2000), np.arange(2000) // 200])
     data = Split(rng.integers(0, 256, (4000, 1, 28, 28), np.uint8), labels)
     buffer = {"features": rng.random((800, config.latent), np.float32), "labels": rng.integers(0, 8, 800)}
     past = {"network": weights_of(Individual(architecture, 8)), "buffer": buffer, "real": 2000, "old_probes": 1600}
-    unit = pool.host(Measured, (0, 4), config, architecture, data, past, 10**6)
+    kind = MeasuredWeighted if config.selection == "weighted" else TruncationPopulation
+    unit = pool.host(kind, (0, 4), config, architecture, data, past, 10**6)
     start = weights_of(Individual(architecture, 10, config.adapter_width))
     unit.tell("restore", unit.call("around", start).result())
     return unit, config
@@ -101,55 +105,71 @@ def on_two_threads(work, repeats):
     return measure
 
 
-def operations(config):
-    """Floating-point operations in a generation's matrix products, on 2 workers, for the small network."""
-    directions, individuals = 11, config.parents + config.offspring
-    each = SIZES[1] * directions * (BATCH + PARENTS)
-    each += sum(b * (a * BATCH + directions * (a + PARENTS)) for a, b in itertools.pairwise(SIZES[1:]))
-    return 2 * (individuals * each + 2 * (SIZES[1] + directions) * SIZES[0] * BATCH)
+def on_workers(work, repeats):
+    return lambda: seconds(work, repeats)
+
+
+def product(_):
+    matrix = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE)
+    return lambda: linear(matrix, matrix)
+
+
+def weighted_operations(offspring):
+    """Floating-point operations in a generation's matrix products. What every worker repeats counts once."""
+    layers = [2 * BATCH * a * b for a, b in itertools.pairwise(WEIGHTED_SIZES)]
+    total = 0
+    for family in plan_families(offspring, WEIGHTED_SIZES[1:]):
+        children = len(family.children) * sum(layers[family.layer + 1 :])
+        slopes = 2 * BATCH * len(family.children) * WEIGHTED_SIZES[family.layer + 1]
+        total += children + slopes + 2 * layers[family.layer]  # the parent's pass, and the weights' slopes
+    return total
 
 
 def half_of_1024(number):
     torch.manual_seed(number)
-    return generation(*host(inline_pool(ClusterConfig()), *SMALL, "method.offspring=504"))
+    return generation(*host(inline_pool(ClusterConfig()), "method.offspring=512"))
 
 
-def against_peers(pool):
-    matrix, small = torch.randn(2048, 2048), host(pool, *SMALL)
-    ours = {"ours": small, "unsteered": host(pool, *SMALL, *UNSTEERED), "preset": host(pool)}
-    contenders = {name: lambda work=generation(*each): seconds(work, 30) for name, each in ours.items()}  # noqa: B008
-    peers = {"dense": dense_generation(), "evotorch": evotorch_step(), "product": lambda: matrix @ matrix}
-    times = in_turns(contenders | {name: on_two_threads(work, 2) for name, work in peers.items()}, 5)
-    rate = 2 * 2048**3 / times.pop("product")
+def weighted(pool):
+    sizes = {}
+    for offspring in (16, 128, 1024, 8192):
+        work = generation(*(hosted := host(pool, f"method.offspring={offspring}")))
+        time = in_turns({"": on_workers(work, max(2, 2048 // offspring))}, 5)[""]
+        sizes[offspring] = {
+            "milliseconds": 1000 * time,
+            "peak_megabytes": max(hosted[0].map("peak_megabytes", range(2))),
+        }
+
+    apart, products_apart = Independent(half_of_1024), Independent(product)
+    contenders = {
+        "together": on_workers(generation(*host(pool, "method.offspring=1024")), 10),
+        "apart": lambda: apart.seconds(10),
+        "product": on_two_threads(product(0), 3),
+        "products_apart": lambda: products_apart.seconds(3) / 2,
+    }
+    times = in_turns(contenders, 11)
+    rate = 2 * PRODUCT_SIDE**3 / min(times["product"], times["products_apart"])
     return {
-        "milliseconds": {name: 1000 * value for name, value in times.items()},
-        "times_dense": times["dense"] / times["ours"],
-        "times_evotorch": times["evotorch"] / times["ours"],
-        "unsteered_times_dense": times["dense"] / times["unsteered"],
+        "by_offspring": sizes,
         "machine_gflops": rate / 1e9,
-        "share_of_product_rate": operations(small[1]) / times["ours"] / rate,
+        "share_of_product_rate": weighted_operations(1024) / times["together"] / rate,
+        "share_of_independent": times["apart"] / times["together"],
     }
 
 
-def scaling(pool):
-    sizes = {}
-    for offspring in (128, 1024, 12800):
-        unit, config = host(pool, *SMALL, f"method.offspring={offspring}")
-        work = generation(unit, config)
-        time = in_turns({"": lambda: seconds(work, max(1, 5000 // offspring))}, 3)[""]  # noqa: B023
-        peak = max(unit.map("peak_megabytes", range(2)))
-        sizes[offspring] = {"microseconds_each": 1e6 * time / (PARENTS + offspring), "peak_megabytes": peak}
-    work, apart = generation(*host(pool, *SMALL, "method.offspring=1024")), Independent(half_of_1024)
-    times = in_turns({"together": lambda: seconds(work, 10), "apart": lambda: apart.seconds(10)}, 9)
-    return {"by_offspring": sizes, "share_of_independent": times["apart"] / times["together"]}
+def truncation(pool):
+    ours = {"unsteered": host(pool, *UNSTEERED), "steered": host(pool, *STEERED)}
+    peers = {"dense": dense_generation(), "evotorch": evotorch_step()}
+    contenders = {name: on_workers(generation(*hosted), 30) for name, hosted in ours.items()}
+    times = in_turns(contenders | {name: on_two_threads(work, 2) for name, work in peers.items()}, 7)
+    return {name: 1000 * value for name, value in times.items()}
 
 
 def main():
     torch.set_num_threads(1)
     cluster = ClusterConfig(workers=2)
     with connected(cluster, None), open_pool(cluster, 2) as pool:
-        figures = scaling(pool)  # first, while the workers' peak memory is still that of λ 128
-        publish("speed/evocl", against_peers(pool) | figures)
+        publish("speed/evocl", {"weighted": weighted(pool), "truncation_milliseconds": truncation(pool)})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,19 @@
 """Every accuracy experiment, by the name of its file in `results/`."""
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from distcl.config import presets
 
 SEEDS = (0, 1, 2)
 DATA = {"mnist": "mnist", "fashion": "fashion-mnist"}
+ADAM = {
+    "mnist": {"batch_size": 256, "step": 0.008},
+    "fashion": {"batch_size": 256, "step": 0.004},
+    "cifar100": {"batch_size": 768, "step": 0.0015},
+}
+"""EvoCL's rival: as many images a step as λ 1,024 sees, and the best rate on validation data."""
 
 
 class Experiment(NamedTuple):
@@ -21,25 +29,37 @@ def method(**keys):
 
 
 def evocl():
-    for data in DATA:
-        for tasks in (5, 3):
+    for data, splits in {"mnist": (5, 3), "fashion": (5, 3), "cifar100": (5, 10)}.items():
+        for tasks in splits:
             name, preset, split = f"evocl/{data}-t{tasks}", f"evocl-{data}", (f"scenario.tasks={tasks}",)
             yield f"{name}-default", Experiment(preset, split)
-            for offspring in (16, 1024) if (data, tasks) == ("mnist", 5) else ():
-                yield f"{name}-{offspring}", Experiment(preset, split + method(offspring=offspring))
+            if tasks == 5:
+                for offspring in (16, 1024):
+                    yield f"{name}-{offspring}", Experiment(preset, split + method(offspring=offspring))
+                yield f"{name}-adam", Experiment(preset, split + method(optimizer="adam", **ADAM[data]))
             yield f"{name}-frozen", Experiment(preset, split + method(freeze_extractor=True))
-            yield f"{name}-adam", Experiment(preset, split + method(optimizer="adam"))
-            yield f"{name}-truncation", Experiment(preset, split + method(selection="truncation"))
-            short = method(epochs=0, generations=200, train__epochs=3, chunk=24)
-            yield f"{name}-published", Experiment(f"paper/evocl-{data}", split + short, (0,))
+            if data == "cifar100":
+                yield f"{name}-truncation", Experiment("evocl-cifar100-truncation", split)
+            else:
+                yield f"{name}-truncation", Experiment(preset, split + method(selection="truncation"))
+    yield "evocl/mnist-t5-large", Experiment("evocl-mnist-large")
     yield "evocl/poster-mnist", Experiment("paper/evocl-mnist", (), (0,))
     yield "evocl/poster-mnist-frozen", Experiment("paper/evocl-mnist", method(freeze_extractor=True), (0,))
-    for tasks in (5, 10):
-        name, split = f"evocl/cifar100-t{tasks}", (f"scenario.tasks={tasks}",)
-        yield f"{name}-truncation", Experiment("evocl-cifar100", split)
-        yield f"{name}-frozen", Experiment("evocl-cifar100", split + method(freeze_extractor=True))
-        descent = method(optimizer="sgd", generations=200, sgd_lr=0.05, alpha=10)
-        yield f"{name}-sgd", Experiment("evocl-cifar100", split + descent)
+
+
+def grocery():
+    """All on the features of one ViT, each with its best settings on validation data."""
+    data = (f"data.source={Path(os.environ.get('DISTCL_DATA', ''), 'grocery')}",)
+    yield "grocery/evocl", Experiment("evocl-grocery", data)
+    yield "grocery/frozen", Experiment("evocl-grocery", data + method(freeze_extractor=True))
+    rivals = {
+        "fecam": method(covariance="common", power=1, shrink_diagonal=0.2, shrink_rest=0),
+        "dsal": method(expansion=4096, ridge=30),
+        "fetril": method(penalty=0.1),
+    }
+    for name, changes in rivals.items():
+        trunk = method(name=name, pretrained="vit_small_patch16_224.dino")
+        yield f"grocery/{name}", Experiment("evocl-grocery", data + trunk + changes)
 
 
 def seed():
@@ -95,4 +115,4 @@ def comparison():
                 yield f"compare/{data}-{name}", Experiment(preset, (f"data.source={source}",))
 
 
-EXPERIMENTS = {name: each for group in (evocl, seed, esgr, cleas, kcema, comparison) for name, each in group()}
+EXPERIMENTS = {name: each for group in (evocl, grocery, seed, esgr, cleas, kcema, comparison) for name, each in group()}

@@ -4,9 +4,9 @@ Each preset runs briefly on generated images. The last training job of each kind
 """
 
 import itertools
+import os
 import statistics
 import tempfile
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,6 +21,7 @@ from distcl.methods.evocl import evolution
 from distcl.parsing import flatten
 from distcl.runtime.worker import Request, Worker
 from distcl.training.loop import Loop
+from distcl.training.updates import SWITCH
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GREY, COLOUR = (28, 28), (32, 32, 3)
@@ -81,7 +82,7 @@ def step_timer(kind, arguments, graphs):
 
     def measure(steps):
         loop.steps = loop.done + steps
-        with nullcontext() if graphs else mock.patch("distcl.training.loop.can_replay", return_value=False):
+        with mock.patch.dict(os.environ, {SWITCH: str(int(graphs))}):
             return seconds(partial(worker.run, Request(0, None, [("finish", ())], []))) / steps
 
     measure(10)
@@ -119,6 +120,8 @@ def generation(case, shape):
 
 
 def main():
+    if DEVICE.type != "cuda":
+        raise SystemExit("This benchmark needs a GPU.")
     torch.set_num_threads(1)
     steps = dict(zip(TRAINING, itertools.starmap(training, TRAINING.items())))
     generations = dict(zip(EVOLUTION, itertools.starmap(generation, EVOLUTION.items())))

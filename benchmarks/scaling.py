@@ -84,11 +84,11 @@ def main():
     for workers in WORKERS:
         backend.workers = everyone[:workers]
         pool = Pool(backend)
-        steps = {
-            ("evocl", size): evocl.generation(*evocl.host(pool, *evocl.SMALL, f"method.offspring={size}"))
-            for size in (128, 4096)
-        }
-        steps["evocl, 4 times the weights", 128] = evocl.generation(*evocl.host(pool))
+        steps = {}
+        for name, changes in {"evocl, weighted": [], "evocl, truncation": evocl.STEERED}.items():
+            for size in (128, 1024):
+                steps[name, size] = evocl.generation(*evocl.host(pool, *changes, f"method.offspring={size}"))
+        steps["evocl, weighted, 4 times the weights", 128] = evocl.generation(*evocl.host(pool, "method.widths=[2048]"))
         for size in (4, 16):
             steps["seed", size] = seed_step(pool, size)
             steps["esgr", size] = lambda size=size, pool=pool: esgr.through_pool(

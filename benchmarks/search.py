@@ -28,9 +28,8 @@ from distcl.training.supervised import warm_cosine
 CPU = torch.device("cpu")
 EVOLVED_TASKS = 4
 OURS = {
-    "weighted/25": ["method.generations=25", "method.step=0.01"],
-    "weighted/50": ["method.generations=50", "method.step=0.01"],
-    "weighted/150": ["method.generations=150", "method.step=0.007"],
+    "weighted/20": ["method.generations=20", "method.step=0.02"],
+    "weighted/100": ["method.generations=100", "method.step=0.01"],
     "weighted/default": [],
     "truncation/default": ["method.selection=truncation"],
 }
@@ -59,8 +58,10 @@ def pgpe(settings, seconds, method, config, start, data, past, work):
     reseed(CPU, *work.key)
 
     def losses(genomes):
-        matrices = [layer.matrices(genes) for layer, genes in zip(space.layers, space.genes(torch.as_tensor(genomes)))]
-        return objective.losses(matrices, objective.batch(rng)).sum(1)
+        matrices = [
+            layer.matrices(genes) for layer, genes in zip(space.layers, space.genes(genomes.as_subclass(torch.Tensor)))
+        ]
+        return objective.parts(matrices, objective.batch(rng)).sum(1)
 
     problem = Problem("min", losses, solution_length=space.size, vectorized=True, store_solution_stats=False)
     settings = dict(settings)
@@ -69,7 +70,7 @@ def pgpe(settings, seconds, method, config, start, data, past, work):
     while (elapsed := (time.process_time() - begun) * EVOLVED_TASKS / seconds) < 1:
         searcher.optimizer.param_groups[0]["lr"] = rate * warm_cosine(int(1000 * elapsed), 1000)
         searcher.step()
-    return space.express(torch.as_tensor(searcher.status["center"]))
+    return space.express(searcher.status["center"].as_subclass(torch.Tensor))
 
 
 def measure(changes, seed, improve=EvoCL._improve):

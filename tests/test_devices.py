@@ -11,6 +11,7 @@ from distcl.methods import METHODS
 from distcl.randomness import reseed
 from distcl.runtime.worker import Worker
 from distcl.training.loop import Loop
+from distcl.training.updates import SWITCH
 from tests.helpers import digits, run, tiny, weights
 
 STEPS = {"restore", "select", "score", "know", "log_likelihoods", "sample", "logits", "features", "directions"}
@@ -64,6 +65,11 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
                 getattr(unit, name)(*arguments)
                 calls += 1
     assert steps and calls
+
+
+@pytest.fixture(autouse=True)
+def _with_graphs(monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")
 
 
 @pytest.fixture
@@ -159,7 +165,7 @@ def test_graphs_give_the_weights_that_plain_launches_give(method, keys, device, 
     graphed = run_on(device, config, tmp_path / "graphed")
     assert replays
     replays.clear()
-    monkeypatch.setattr("distcl.training.updates.WARM_UP_UPDATES", 10**9)
+    monkeypatch.delenv(SWITCH)
     assert weights(run_on(device, config, tmp_path / "plain")) == weights(graphed)
     assert not replays
 

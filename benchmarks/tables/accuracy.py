@@ -1,5 +1,8 @@
 """The tables of docs/results.md and the README."""
 
+import statistics
+from typing import NamedTuple
+
 from benchmarks.experiments import EXPERIMENTS
 from benchmarks.tables.stored import COSTS, costs, figure, mean, stored
 from distcl.reporting.wording import duration, markdown_table
@@ -27,6 +30,14 @@ EVOCL = {
     "cifar100-t5": "24.8 / 37.2",
     "cifar100-t10": "21.3 / 35.8",
 }
+POPULATIONS = {16: "16", 128: "default", 1024: "1024"}
+SEARCHES = {"weighted": "`weighted`", "truncation": "`truncation`", "pgpe": "EvoTorch's PGPE"}
+
+
+class Point(NamedTuple):
+    seconds: float
+    accuracy: float
+    spread: float
 
 
 def named(prefix):
@@ -56,11 +67,10 @@ def evocl():
         "default": "**`weighted`**, λ 128",
         "16": "`weighted`, λ 16",
         "1024": "`weighted`, λ 1,024",
-        "frozen": "frozen extractor",
         "adam": "Adam",
-        "sgd": "SGD",
+        "frozen": "frozen extractor",
         "truncation": "`truncation`",
-        "published": "poster's recipe",
+        "large": "`evocl-mnist-large`",
     }
     rows = []
     for case, published in EVOCL.items():
@@ -69,6 +79,43 @@ def evocl():
             first = ["", ""] if position else [f"{DATA[data]}, {tasks}", published]
             rows.append([*first, recipes[recipe], figure(name, *BOTH), *costs(name)])
     return markdown_table(["Data, tasks", "Published", "Recipe", "Final / average", *COSTS], rows)
+
+
+def search_points(search):
+    """The mean over seeds, for each of a search's budgets."""
+    budgets = {}
+    for name, run in stored("evocl/search").items():
+        if name.startswith(f"{search}/"):
+            budgets.setdefault(name.split("/")[1], []).append(run)
+    points = []
+    for runs in budgets.values():
+        percents, seconds = [100 * run["test"] for run in runs], [run["seconds"] for run in runs]
+        points.append(Point(statistics.fmean(seconds), statistics.fmean(percents), statistics.stdev(percents)))
+    return sorted(points)
+
+
+def search():
+    rows = [
+        [title, f"{point.seconds:.1f}", f"{point.accuracy:.1f} ± {point.spread:.1f}"]
+        for name, title in SEARCHES.items()
+        for point in search_points(name)
+    ]
+    return markdown_table(["Search", "CPU seconds", "Final accuracy"], rows)
+
+
+def poster():
+    titles = {"mnist": "The extractor evolves, as on the poster", "mnist-frozen": "It never mutates, as in the code"}
+    rows = [
+        [titles[key], figure(name, *BOTH), EVOCL["mnist-t5"], *costs(name)]
+        for key, name in named("evocl/poster-").items()
+    ]
+    return markdown_table(["`paper/evocl-mnist`", "Final / average", "Published", *COSTS], rows)
+
+
+def grocery():
+    titles = {"evocl": "**`evocl-grocery`**", "frozen": "frozen insert"}
+    rows = [[titles.get(key, f"`{key}`"), figure(name, *BOTH), *costs(name)] for key, name in named("grocery/").items()]
+    return markdown_table(["Method", "Final / average", *COSTS], rows)
 
 
 def seed():
@@ -140,7 +187,7 @@ def headline():
     cases = [
         ("evocl/mnist-t5-default", "EvoCL", "MNIST, 5 tasks", "81.8"),
         ("evocl/fashion-t5-default", "EvoCL", "Fashion-MNIST, 5 tasks", "72.0"),
-        ("evocl/cifar100-t5-truncation", "EvoCL, `truncation`", "CIFAR-100, 5 tasks", "24.8"),
+        ("evocl/cifar100-t5-default", "EvoCL", "CIFAR-100, 5 tasks", "24.8"),
         ("seed/default", "SEED", "20 CIFAR-100 classes, 5 tasks", "37.0 (authors' code)"),
         ("esgr/mnist-gens", "ESGR", "MNIST, 5 tasks, no exemplars", "91.3 (DGR)"),
         ("cleas/permuted-cleas", "CLEAS", "Permuted MNIST, 10 tasks, task ids given", "96.3"),

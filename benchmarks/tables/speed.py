@@ -4,29 +4,29 @@ from benchmarks.tables.stored import stored
 from distcl.reporting.wording import markdown_table
 
 
-def evocl_speed():
-    found = stored("speed/evocl")
-    times = found["milliseconds"]
+def weighted_speed():
+    found = stored("speed/evocl")["weighted"]
+    rows = [
+        [f"{int(size):,}", f"{row['milliseconds']:.1f}", f"{row['peak_megabytes']:,.0f}"]
+        for size, row in found["by_offspring"].items()
+    ]
+    return markdown_table(["λ", "Milliseconds a generation", "A worker's peak MiB"], rows) + (
+        f"\nAt λ 1,024 that is {found['share_of_product_rate']:.0%} of the machine's best float32 matrix-product "
+        f"rate of {found['machine_gflops']:.0f} GFLOP/s, and {found['share_of_independent']:.0%} of the throughput "
+        "of two independent processes with λ 512 each.\n"
+    )
+
+
+def truncation_speed():
+    times = stored("speed/evocl")["truncation_milliseconds"]
     titles = {
-        "ours": "**distcl**, 2 Ray workers",
-        "unsteered": "distcl, noise on every weight (`mutation.steer=false`)",
+        "unsteered": "**distcl**, noise on every weight, 2 Ray workers",
+        "steered": "distcl, steered noise, 2 Ray workers",
         "dense": "Dense children in one batch, 2 threads",
         "evotorch": "EvoTorch's PGPE step, 2 threads",
     }
-    rows = [[title, f"{times[key]:.1f}", f"{times[key] / times['ours']:.1f}"] for key, title in titles.items()]
-    sizes = [
-        [f"{int(size):,}", f"{row['microseconds_each']:.0f}", f"{row['peak_megabytes']:.0f}"]
-        for size, row in found["by_offspring"].items()
-    ]
-    return (
-        markdown_table(["A generation", "Milliseconds", "Ratio"], rows)
-        + f"\nThat is {found['share_of_product_rate']:.0%} of the machine's matrix-product rate"
-        + f" of {found['machine_gflops']:.0f} GFLOP/s."
-        + f" A generation of `evocl-fashion` with this search, and all three losses, takes {times['preset']:.0f} ms."
-        + f" At λ 1,024, two workers reach {found['share_of_independent']:.0%}"
-        + " of two independent processes' throughput.\n\n"
-        + markdown_table(["λ", "Microseconds an individual", "A worker's peak MiB"], sizes)
-    )
+    rows = [[title, f"{times[key]:.1f}", f"{times[key] / times['unsteered']:.1f}"] for key, title in titles.items()]
+    return markdown_table(["A generation", "Milliseconds", "Ratio"], rows)
 
 
 def seed_speed():

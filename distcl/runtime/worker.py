@@ -16,6 +16,9 @@ Invocation = tuple[str, tuple[Any, ...]]
 KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "64"}
 """oneDNN, and torch's layer over it, each keep 1,024 compiled CPU kernels of up to 1 MB, one for each shape met.
 Tasks of unequal sizes keep bringing new shapes. These limits still hold all that a training step needs."""
+KEPT_HEAP_BYTES = 62 * 2**20
+"""glibc keeps freed memory up to twice the largest block that it has freed, if that was below 32 MiB. A worker frees
+such a block at its start; otherwise each step may return its activations' pages to the system, and fault them in."""
 
 
 class Request(NamedTuple):
@@ -33,6 +36,7 @@ class Worker:
         self.units: dict[int, Any] = {}
         for name, capacity in KERNEL_CACHES.items():
             os.environ.setdefault(name, capacity)  # read when the first kernel is compiled
+        torch.empty(KEPT_HEAP_BYTES // 2, dtype=torch.uint8)
 
     def describe(self) -> str:
         device = "CPU"

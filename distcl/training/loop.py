@@ -42,7 +42,7 @@ class Loop(ABC):
     ) -> Tensor:
         """Updates the optimiser's weights along `loss_of(*batch)`, and returns that loss.
 
-        On CUDA the call is recorded and replayed, so whatever changes from step to step must be in a tensor.
+        On CUDA the call may be recorded and replayed, so whatever changes from step to step must be in a tensor.
         """
         if self._graphs is None and self.device.type == "cuda" and can_replay(self, *self.model.modules()):
             self._graphs = GraphedUpdates(self.device)

@@ -5,6 +5,7 @@ A graph launches them all at once.
 """
 
 import gc
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from torch.optim import Optimizer
 Loss = Callable[..., Tensor]
 """A function of a batch's tensors."""
 
+SWITCH = "DISTCL_CUDA_GRAPHS"
+"""Graphs are off without it, until `make gpu-check` has passed on a real GPU."""
 WARM_UP_UPDATES = 2
 """Run before a capture, so that the optimiser's moments and the libraries' workspaces exist."""
 
@@ -39,6 +42,8 @@ def update(loss_of: Loss, batch: Sequence[Tensor], optimizer: Optimizer, lr: flo
 
 def can_replay(*owners: object) -> bool:
     """A user's code may branch on a value or on a counter, and a graph would silently repeat its first branch."""
+    if os.environ.get(SWITCH) != "1":
+        return False
     return all(type(owner).__module__.startswith(("torch.", "distcl.")) for owner in owners)
 
 

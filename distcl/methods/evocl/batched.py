@@ -10,7 +10,7 @@ from distcl.models.products import FastLinearLayers
 
 
 class BatchedObjective(Objective):
-    def losses(self, matrices: list[Tensor], batch: Batch, first: Tensor | None = None) -> Tensor:
+    def parts(self, matrices: list[Tensor], batch: Batch, first: Tensor | None = None) -> Tensor:
         """[individuals, 3]: the `PARTS`, weighted so that their sum is the loss. The last holds `weight_penalty`'s too.
 
         `matrices` are those of the space's layers, less the first if its output is given as `first`.

@@ -16,6 +16,9 @@ from distcl.methods.evocl.objective import Batch, Losses, Objective
 
 Layer = nn.Linear | nn.Conv2d
 
+BLOCK_VALUES = 2**19
+"""Mutated outputs that go through the extractor at once on a CPU: they then stay in the cache."""
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -67,19 +70,24 @@ class Parent:
 
     def children_s_losses(self, trace: Trace, layer: Layer, noise: Tensor) -> Losses:
         """Of the children that each add one `noise` [children, *one row's outputs] to the layer's outputs."""
-        mutated = trace.layer_outputs[layer] + noise[:, None]
+        outputs = trace.layer_outputs[layer]
         if layer not in self.stage_of:
-            with layer.register_forward_hook(lambda *_: mutated):
+            with layer.register_forward_hook(lambda *_: outputs + noise[:, None]):
                 return self.objective.losses(self.individual, trace.features, trace.batch)
+        at_once = max(1, BLOCK_VALUES // outputs.numel()) if outputs.is_cpu else len(noise)
+        features = torch.cat([self._extract(trace, layer, block) for block in noise.split(at_once)])
+        return self.objective.losses(self.individual, F.normalize(features, dim=-1), trace.batch)
 
-        position, values = self.stage_of[layer], mutated.flatten(0, 1)  # all children's rows as one large batch
-        if self.stages[position] is not layer:  # the layer is inside a stage, which has to run again
-            with layer.register_forward_hook(lambda *_: mutated.flatten(0, 1)):
+    def _extract(self, trace: Trace, layer: Layer, noise: Tensor) -> Tensor:
+        """[children, B, latent]. Only what comes after the layer is computed again."""
+        mutated = (trace.layer_outputs[layer] + noise[:, None]).flatten(0, 1)  # all children's rows as one batch
+        position, values = self.stage_of[layer], mutated
+        if self.stages[position] is not layer:  # the layer is inside a stage, which has to run from its start
+            with layer.register_forward_hook(lambda *_: mutated):
                 values = self.stages[position](torch.cat([trace.stage_inputs[position]] * len(noise)))
         for stage in self.stages[position + 1 :]:
             values = values.relu_() if type(stage) is nn.ReLU else stage(values)
-        features = F.normalize(values.unflatten(0, (len(noise), -1)), dim=-1)
-        return self.objective.losses(self.individual, features, trace.batch)
+        return values.unflatten(0, (len(noise), -1))
 
 
 def _unnested(stages: nn.Module) -> Iterator[nn.Module]:

@@ -120,7 +120,7 @@ class TruncationPopulation:
             for layer, sigma, noise in zip(layers, sigmas, noises[-len(layers) :]):
                 genes = genomes[:, layer.start - offset : layer.stop - offset].unflatten(1, layer.shape)
                 matrices.append(layer.matrices(self._mutate(genes, noise, sigma)))
-            losses.append(self.objective.losses(matrices, batch, first(brood, noises[0]) if first else None))
+            losses.append(self.objective.parts(matrices, batch, first(brood, noises[0]) if first else None))
         return torch.cat(losses).cpu().numpy()
 
     def _first_layer(self, batch: Batch, generation: int) -> Callable[[Brood, Tensor], Tensor] | None:
