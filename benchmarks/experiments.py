@@ -29,21 +29,21 @@ def method(**keys):
 
 
 def evocl():
-    for data, splits in {"mnist": (5, 3), "fashion": (5, 3), "cifar100": (5, 10)}.items():
-        for tasks in splits:
-            name, preset, split = f"evocl/{data}-t{tasks}", f"evocl-{data}", (f"scenario.tasks={tasks}",)
-            yield f"{name}-default", Experiment(preset, split)
-            if tasks == 5:
-                for offspring in (16, 1024):
-                    yield f"{name}-{offspring}", Experiment(preset, split + method(offspring=offspring))
-                yield f"{name}-adam", Experiment(preset, split + method(optimizer="adam", **ADAM[data]))
-            yield f"{name}-frozen", Experiment(preset, split + method(freeze_extractor=True))
-            if data == "cifar100":
-                yield f"{name}-truncation", Experiment("evocl-cifar100-truncation", split)
-            else:
-                yield f"{name}-truncation", Experiment(preset, split + method(selection="truncation"))
+    for data, tasks in [("mnist", 5), ("mnist", 3), ("fashion", 5), ("fashion", 3), ("cifar100", 5)]:
+        name, preset, split = f"evocl/{data}-t{tasks}", f"evocl-{data}", (f"scenario.tasks={tasks}",)
+        yield f"{name}-default", Experiment(preset, split)
+        if tasks == 5:
+            for offspring in (16, 1024):
+                yield f"{name}-{offspring}", Experiment(preset, split + method(offspring=offspring))
+            yield f"{name}-adam", Experiment(preset, split + method(optimizer="adam", **ADAM[data]))
+        yield f"{name}-frozen", Experiment(preset, split + method(freeze_extractor=True))
+        if data != "cifar100":
+            yield f"{name}-truncation", Experiment(preset, split + method(selection="truncation"))
+    for tasks in (5, 10):
+        split = (f"scenario.tasks={tasks}",)
+        yield f"evocl/cifar100-t{tasks}-truncation", Experiment("evocl-cifar100-truncation", split)
     yield "evocl/mnist-t5-large", Experiment("evocl-mnist-large")
-    yield "evocl/poster-mnist", Experiment("paper/evocl-mnist", (), (0,))
+    yield "evocl/poster-mnist", Experiment("paper/evocl-mnist", method(mutation__rank=1, weight_penalty=0), (0,))
     yield "evocl/poster-mnist-frozen", Experiment("paper/evocl-mnist", method(freeze_extractor=True), (0,))
 
 

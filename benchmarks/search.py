@@ -105,11 +105,11 @@ def default_seconds():
 
 
 def tuned_pgpe():
-    """One setting after another, by validation accuracy, with three times the default's search time."""
+    """One setting after another, by validation accuracy, with twice the default's search time."""
 
     def accuracy(settings):
         def work():
-            found = measure([], 0, partial(pgpe, settings, 3 * default_seconds()))
+            found = measure([], 0, partial(pgpe, settings, 2 * default_seconds()))
             return {"seconds": found["seconds"], "validation": found["validation"]}
 
         name = " ".join(f"{key}={value}" for key, value in settings.items())

@@ -7,5 +7,7 @@ method:
   backbone: insert
   widths: [16]
   latent: 384
-  generations: 50
-  probes: {clusters: 1, shared_rank: 384, draws: 8000}
+  offspring: 48
+  generations: 100
+  probes: {clusters: 1, shared_rank: 384, draws: 8000, jitter: 0.5, mirrored: true}
+  head_penalty: 3e-3

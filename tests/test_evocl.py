@@ -219,9 +219,27 @@ def test_resuming_after_a_snapshot(keys, data, tmp_path, monkeypatch):
     assert weights(distcl.resume(tmp_path / "b", progress=False)) == weights(whole)
 
 
-def test_the_poster_s_keys_are_never_ignored():
-    with pytest.raises(distcl.InputError, match=r"set method\.selection=truncation"):
-        load_config("evocl-mnist", ["method.mutation.sigma=0.1"])
+@pytest.mark.parametrize("change", ["method.mutation.sigma=0.1", "method.parents=16", "method.weight_penalty=1"])
+def test_the_poster_s_keys_choose_its_search(change):
+    chosen = load_config("evocl-mnist", [change]).method
+    assert chosen.selection == "truncation" and chosen.buffer == 1024
+
+
+def test_the_weighted_search_refuses_the_poster_s_keys():
+    with pytest.raises(distcl.InputError, match="parents belongs to selection 'truncation'"):
+        load_config("evocl-mnist", ["method.selection=weighted", "method.parents=8"])
+
+
+def test_another_backbone_does_not_inherit_the_mlp_s_width():
+    assert load_config("evocl-mnist", ["method.backbone=resnet20"]).method.widths == []
+
+
+def test_gradient_descent_has_the_weight_penalty_too(data, tmp_path):
+    def size(penalty):
+        config = tiny("evocl", data, **TRUNCATION, optimizer="sgd", weight_penalty=penalty)
+        return np.linalg.norm(state_of(run(config, tmp_path / str(penalty)))["network"]["extractor.1.1.weight"])
+
+    assert size(10) < 0.7 * size(0)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_model(data, tmp_path):

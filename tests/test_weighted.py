@@ -11,12 +11,14 @@ from torch.nn import functional as F
 from distcl.arrays import weights_of
 from distcl.config import load_config
 from distcl.data.split import Inputs, Split
+from distcl.errors import DistclError, InputError
 from distcl.methods.evocl import evolution
 from distcl.methods.evocl.families import orthogonal_signs, share_out
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.models.backbones import Architecture
 from distcl.runtime.connect import inline_pool
+from distcl.runtime.pool import Pool
 from distcl.runtime.worker import Worker
 from distcl.settings import ClusterConfig
 from tests.helpers import CPU, run, state_of, tiny
@@ -29,6 +31,7 @@ NETWORKS = {
     "resnet": {"backbone": "resnet10", "widths": [2, 3]},
     "own": {"backbone": "tests.test_weighted:tokens"},
 }
+ODD_NETWORKS = ["paddings", "in_place", "subclassed_and_tied", "pooled_by_a_vector"]
 
 
 class Mixer(nn.Module):
@@ -49,6 +52,59 @@ def irregular(architecture):
     """One layer runs twice, and one on a batch of image rows."""
     twice, on_rows = nn.Linear(64, 64), [nn.Flatten(0, 2), nn.Linear(8, 8), nn.Unflatten(0, (-1, 8)), nn.Flatten()]
     return [nn.Sequential(*on_rows), twice, nn.Tanh(), twice, nn.Linear(64, architecture.latent)]
+
+
+def paddings(architecture):
+    options = [
+        {"kernel_size": 3, "padding": "same", "dilation": 2},
+        {"kernel_size": 2, "padding": "same"},
+        {"kernel_size": 3, "padding": 1, "padding_mode": "reflect"},
+        {"kernel_size": 3, "padding": (2, 1), "padding_mode": "circular", "stride": 2},
+        {"kernel_size": 3, "padding": "valid"},
+    ]
+    return [*(nn.Conv2d(1, 1, **each) for each in options), nn.Flatten(), nn.Linear(6, architecture.latent)]
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Linear(16, 16)
+
+    def forward(self, values):
+        return values.add_(self.branch(values.clone()))
+
+
+def in_place(architecture):
+    return [nn.Flatten(), nn.Linear(64, 16), InPlace(), nn.Linear(16, architecture.latent)]
+
+
+class Dense(nn.Linear):
+    pass
+
+
+def subclassed_and_tied(architecture):
+    first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+    second.weight = first.weight
+    return [nn.Flatten(), Dense(64, 16), first, nn.Tanh(), second, Dense(16, architecture.latent)]
+
+
+class VectorPooling(nn.Module):
+    def forward(self, rows):
+        return F.linear(rows, torch.linspace(0, 1, 8))
+
+
+def pooled_by_a_vector(architecture):
+    return [nn.Flatten(1, 2), nn.Linear(8, 8), VectorPooling(), nn.Linear(8, architecture.latent)]
+
+
+def partly_frozen(architecture):
+    last = nn.Linear(16, architecture.latent)
+    last.bias.requires_grad_(False)
+    return [nn.Flatten(), nn.Linear(64, 16).requires_grad_(False), nn.ReLU(), last]
+
+
+def normalised_weights(architecture):
+    return [nn.Flatten(), nn.utils.parametrizations.weight_norm(nn.Linear(64, architecture.latent))]
 
 
 def arguments(**keys):
@@ -100,19 +156,22 @@ def test_the_estimate_comes_ever_closer_to_autograd():
     assert cosines == sorted(cosines) and cosines[0] < 0.6 and cosines[-1] > 0.999
 
 
-@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("network", [*NETWORKS, *ODD_NETWORKS])
 def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network):
-    given, start = arguments(**NETWORKS[network])
+    keys = NETWORKS.get(network, {"backbone": f"tests.test_weighted:{network}"})
+    given, start = arguments(**keys)
     probe = WeightedPopulation(CPU, *given[:1], given[1].model_copy(update={"offspring": 64}), *given[2:])
     probe.restore(probe.around(start))
     sizes = [outputs[0].numel() for outputs in probe._generation(0).traces[0].layer_outputs.values()]
     everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in sizes)  # two batches' worth
-    layers = estimate_and_gradient(**NETWORKS[network], offspring=everyone, noise=3e-4)
+    layers = estimate_and_gradient(**keys, offspring=everyone, noise=3e-4)
     modules = probe.parent.individual.named_modules()
     weighted = [name for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)]
     assert set(layers) == {name for name in weighted if network != "frozen" or "extractor" not in name}
     for ours, exact in layers.values():
-        assert (ours - exact).norm() < 0.06 * exact.norm()
+        assert (ours - exact).norm() < 0.06 * exact.norm()  # a ReLU's kink, and rounding
+        assert 0.98 < (ours @ exact) / (exact @ exact) < 1.02
 
 
 def test_layers_without_one_row_for_each_image_stay_as_they_are():
@@ -154,6 +213,36 @@ def test_no_gradient_passes_through_the_extractor_after_the_first_task(keys, dat
     run(tiny("evocl", data, offspring=24, generations=3, refit="freeze_extractor" not in keys, **keys), tmp_path)
     first_task, later = tracked[: tracked.index("evolving")], tracked[tracked.index("evolving") :]
     assert True in first_task and False in later and True not in later
+
+
+@pytest.mark.parametrize("optimizer", ["evolution", "adam"])
+def test_weights_that_a_backbone_freezes_stay(optimizer, data, tmp_path):
+    config = tiny("evocl", data, backbone="tests.test_weighted:partly_frozen", optimizer=optimizer)
+    first = state_of(run(config, tmp_path / "a", "scenario.tasks=1", "scenario.class_order=[0,1]"))["network"]
+    last = state_of(run(config, tmp_path / "b"))["network"]
+    moved = {name for name, weight in first.items() if not np.array_equal(weight, last[name])}
+    assert moved == {"extractor.4.weight", "head.weight", "head.bias"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"offspring": 2}, "has 3 layers, and each needs a child"),
+        ({"frozen_stages": 9}, "after method.frozen_stages=9 the extractor has no"),
+        ({"backbone": "tests.test_weighted:normalised_weights"}, "no plain nn.Linear"),
+    ],
+)
+def test_a_search_that_cannot_work_is_refused_before_any_training(keys, message, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Worker, "run", lambda *_: pytest.fail("it began to train"))
+    with pytest.raises(InputError, match=message):
+        run(tiny("evocl", data, **keys), tmp_path)
+
+
+def test_copies_that_drift_apart_end_the_run(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pool, "size", 2)
+    monkeypatch.setattr(WeightedPopulation, "checksum", lambda self, worker: np.array([1 + worker / 100]))
+    with pytest.raises(DistclError, match="drifted apart"):
+        run(tiny("evocl", data), tmp_path)
 
 
 def test_a_generation_s_bytes_do_not_depend_on_the_weights(monkeypatch):

@@ -114,10 +114,12 @@ class Block(nn.Module):
         super().__init__()
         self.body = nn.Sequential(*_conv_bn(inputs, outputs, 3, stride), nn.ReLU(True), *_conv_bn(outputs, outputs, 3))
         same = stride == 1 and inputs == outputs
-        self.shortcut = nn.Sequential(*([] if same else _conv_bn(inputs, outputs, 1, stride)))
+        self.shortcut, self.stride = nn.Sequential(*([] if same else _conv_bn(inputs, outputs, 1))), stride
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.body(maps).add_(self.shortcut(maps)).relu_()
+        # The same as a strided 1 × 1 convolution, whose gradient corrupts memory on AVX2 if it has few channels.
+        subsampled = maps[:, :, :: self.stride, :: self.stride]
+        return self.body(maps).add_(self.shortcut(subsampled)).relu_()
 
 
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:

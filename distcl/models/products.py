@@ -14,7 +14,7 @@ ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_li
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. On AMD's CPUs torch's default library runs at under half of oneDNN's rate."""
-    if ONEDNN and inputs.device.type == "cpu":
+    if ONEDNN and inputs.device.type == "cpu" and weight.ndim == 2 and weight.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
     return F.linear(inputs, weight, bias)
 

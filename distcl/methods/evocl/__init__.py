@@ -1,1 +1,1 @@
-"""EvoCL: gradient-free continual learning by (μ+λ) evolution (Rypeść, arXiv 2504.01219)."""
+"""EvoCL: gradient-free continual learning by evolution (Rypeść, arXiv 2504.01219)."""

@@ -26,7 +26,7 @@ class Boundary:
 
     def encode(self, data: Split, network: Weights) -> np.ndarray:
         """What the frozen stages make of the images."""
-        stages = self._individual(network).extractor[: 1 + self.config.frozen_stages]
+        stages = self._individual(network).frozen_stages(self.config)
         return to_numpy(infer(stages, data.images, self.device).contiguous())
 
     def describe(self, data: Split) -> list[Tree]:

@@ -50,6 +50,7 @@ class ProbeConfig(Section):
         return self
 
 
+TRUNCATION_KEYS = ("parents", "mutation", "weight_penalty")
 TRUNCATION_DEFAULTS: dict[str, Any] = {
     "generations": 200,
     "round": 25,
@@ -68,11 +69,11 @@ class EvoCLConfig(TrunkConfig):
     charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation", log=True),)
 
     selection: Literal["weighted", "truncation"] = "weighted"
-    """The search. `truncation` is the poster's (μ+λ), and has [its own defaults](evocl.md#truncation)."""
+    """The search. `truncation` is the poster's (μ+λ), with [its own keys and defaults](evocl.md#truncation)."""
     backbone: Backbone | Literal["insert", "inner-insert"] = "mlp"
     """The feature extractor. The [inserts](evocl.md#inside-a-pretrained-vit) are a small MLP in a `pretrained` ViT."""
     widths: list[PositiveInt] = [512]
-    """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
+    """Hidden sizes (`mlp`) or channels of each stage. Other backbones take their usual ones, unless it is set."""
     latent: PositiveInt = 64
     """Size of a feature vector."""
     train: TrainConfig = TrainConfig(epochs=3, lr=1e-2)
@@ -98,7 +99,7 @@ class EvoCLConfig(TrunkConfig):
     chunk: PositiveInt = 32
     """Individuals scored in one batched pass. Raise it on a GPU."""
     step: PositiveFloat = 0.004
-    """`weighted`, and `optimizer: adam`: the peak length of Adam's step."""
+    """`weighted`, and `optimizer: adam`: Adam's peak learning rate."""
     noise: PositiveFloat = 0.003
     """`weighted`: the size of a child's mutation, as a share of that of the layer's outputs."""
     frozen_stages: NonNegativeInt = 0
@@ -128,24 +129,30 @@ class EvoCLConfig(TrunkConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_search_s_defaults(cls, given: Any) -> Any:
-        """The two searches were tuned apart."""
-        if not isinstance(given, dict) or given.get("selection") != "truncation":
+    def _apply_defaults(cls, given: Any) -> Any:
+        """Those that depend on other keys. The two searches were tuned apart."""
+        if not isinstance(given, dict):
+            return given
+        if given.get("backbone", "mlp") not in ("mlp", "insert", "inner-insert"):
+            given = {"widths": []} | given
+        if given.keys() & TRUNCATION_KEYS:
+            given = {"selection": "truncation"} | given
+        if given.get("selection") != "truncation":
             return given
         probes = given.get("probes") or {}
-        return (
-            TRUNCATION_DEFAULTS | given | {"probes": TRUNCATION_PROBES | probes if isinstance(probes, dict) else probes}
-        )
+        if isinstance(probes, dict):
+            probes = TRUNCATION_PROBES | probes
+        return TRUNCATION_DEFAULTS | given | {"probes": probes}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("parents", "mutation", "weight_penalty") if self.selection == "weighted" else ():
+        for key in TRUNCATION_KEYS if self.selection == "weighted" else ():
             if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} belongs to the poster's search: set method.selection=truncation")
+                raise ValueError(f"{key} belongs to selection 'truncation', so with 'weighted' it must be its default")
         is_batched = self.backbone in ("mlp", "convnet") or self.inserts
         if self.selection == "truncation" and (not is_batched or self.frozen_stages):
             raise ValueError(
-                "selection 'truncation' takes the backbones mlp, convnet and insert, with no frozen_stages"
+                "selection 'truncation' takes the backbones mlp, convnet, insert and inner-insert, and no frozen_stages"
             )
         if self.evolve_first_task and (self.frozen_stages or (self.selection == "truncation" and self.mutation.steer)):
             raise ValueError("evolve_first_task works with neither frozen_stages nor mutation.steer")
@@ -163,6 +170,11 @@ class EvoCLConfig(TrunkConfig):
     def chunks(self) -> int:
         scored = self.offspring if self.selection == "weighted" else self.parents + self.offspring
         return math.ceil(scored / self.chunk)
+
+    @property
+    def searches(self) -> bool:
+        """With a frozen extractor, the final fit of the head would replace all that a search had found."""
+        return not (self.freeze_extractor and self.refit)
 
     @property
     def adapts(self) -> bool:

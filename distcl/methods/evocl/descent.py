@@ -7,7 +7,7 @@ from distcl.arrays import Tree, Weights
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Objective
+from distcl.methods.evocl.objective import ADAM_BETAS, Objective
 from distcl.models.backbones import Architecture
 from distcl.randomness import Key, numpy_rng
 from distcl.training.loop import Loop
@@ -31,11 +31,10 @@ class Descent(Loop):
         super().__init__(device, key)
         self.steps, self.objective = steps, Objective(device, config, architecture, data, past)
         self.model = Individual.of(architecture, start, device)
-        tail = [module for name, module in self.model.named_children() if name != "extractor"]
-        modules = [self.objective.evolving_stages(self.model), *tail]
-        weights = [weight.requires_grad_() for module in modules for weight in module.parameters()]
+        weights = [weight.requires_grad_() for weight in self.model.changing_weights(config)]
+        self.weight_penalty, self.penalised = config.weight_penalty, self.model.evolving_stages(config)
         if config.optimizer == "adam":
-            self.optimizers = [torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)]
+            self.optimizers = [torch.optim.Adam(weights, betas=ADAM_BETAS, fused=True)]
             self.lr, self.clip = config.step, 0.0
         else:
             self.optimizers = [torch.optim.SGD(weights, momentum=0.9, fused=True)]
@@ -43,7 +42,10 @@ class Descent(Loop):
 
     def loss(self, rows: Tensor) -> Tensor:
         batch = self.objective.batch_of(rows)
-        return self.objective.losses(self.model, self.objective.features(self.model, batch), batch).by_row().sum()
+        loss = self.objective.losses(self.model, self.objective.features(self.model, batch), batch).by_row().sum()
+        if self.weight_penalty:
+            return loss + self.weight_penalty * sum(weight.square().sum() for weight in self.penalised.parameters())
+        return loss
 
     def step(self, index: int) -> Tensor:
         rows = self.objective.draw_rows(numpy_rng(*self.key, "batch", index))

@@ -15,7 +15,7 @@ from distcl.runtime.pool import Unit
 def evolve(population: Unit, config: EvoCLConfig, start: Weights, generations: int, work: Workspace) -> Weights:
     """Returns the best individual of the last generation.
 
-    Each round starts from a snapshot. A new worker or a resumed run replays the selections since then.
+    Each round starts from a snapshot. A new worker or a resumed run replays the `select` calls since then.
     """
     state = work.saved.get("evolution")
     state = state or {"snapshot": population.call("around", start).result(), "first": 0, "selections": []}

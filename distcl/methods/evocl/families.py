@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distcl.errors import InputError
-
 SHARE_POWER = 2 / 3
 """A layer's share of the children grows with its outputs to this power."""
 
@@ -29,8 +27,6 @@ class Family(NamedTuple):
 
 def plan_families(offspring: int, outputs: list[int]) -> list[Family]:
     """`outputs`: each layer's. Once a batch has all the children that it can use, more bring more batches."""
-    if offspring < len(outputs):
-        raise InputError(f"method.offspring: this network has {len(outputs)} layers, and each needs a child")
     batches = math.ceil(offspring / sum(map(hadamard_size, outputs)))
     families, first = [], 0
     for batch in range(batches):

@@ -28,6 +28,8 @@ class Individual(nn.Module):
             nn.init.zeros_(output.weight)
             nn.init.zeros_(output.bias)
             self.adapter = nn.Sequential(nn.Linear(latent, adapter_width), nn.GELU(), output)
+        self.frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        """The weights that the backbone's author has frozen."""
 
     @staticmethod
     def of(architecture: Architecture, weights: Weights, device: torch.device) -> "Individual":
@@ -45,11 +47,31 @@ class Individual(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
+    def evolving_stages(self, config: EvoCLConfig) -> nn.Sequential:
+        """The end of the extractor that changes after the first task."""
+        return nn.Sequential() if config.freeze_extractor else self.extractor[_cut(config.frozen_stages) :]
+
+    def frozen_stages(self, config: EvoCLConfig) -> nn.Sequential:
+        return self.extractor[: _cut(config.frozen_stages)]
+
+    def changing_weights(self, config: EvoCLConfig) -> list[nn.Parameter]:
+        """Those that may change after the first task."""
+        parts = [self.evolving_stages(config), self.head]
+        if config.adapts:
+            parts.append(self.adapter)
+        in_parts = {weight for part in parts for weight in part.parameters()}
+        return [weight for name, weight in self.named_parameters() if weight in in_parts and name not in self.frozen]
+
     def embed(self, split: Split, frozen_stages: int = 0) -> Tensor:
         """With `frozen_stages`, the split holds what those stages have made of the images."""
-        rest = self.extractor[1 + frozen_stages :] if frozen_stages else self.extractor
+        rest = self.extractor[_cut(frozen_stages) :] if frozen_stages else self.extractor
         with FastLinearLayers():
             return F.normalize(infer(rest, split.images, self.head.weight.device))
+
+
+def _cut(frozen_stages: int) -> int:
+    """The extractor's first module only standardises, and is not counted as a stage."""
+    return 1 + frozen_stages
 
 
 class FirstTask(Supervised):

@@ -14,6 +14,7 @@ from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.descent import Descent
 from distcl.methods.evocl.evolution import evolve
 from distcl.methods.evocl.individual import FirstTask, Individual
+from distcl.methods.evocl.layers import check_layers
 from distcl.methods.evocl.needs import evocl_needs
 from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.methods.evocl.weighted import WeightedPopulation
@@ -45,6 +46,9 @@ class EvoCL(Method[EvoCLConfig]):
 
     def learn(self, task: Task, work: Workspace) -> None:
         config, previous = self.config, self.state.get("network")
+        if config.selection == "weighted" and config.optimizer == "evolution" and config.searches:
+            with seeded():
+                check_layers(Individual(self.architecture, task.classes.stop, config.adapter_width), config)
         boundary = self.pool.host(Boundary, work.key, config, self.architecture)
         if previous is None:
             best = self._learn_first(task, work)
@@ -60,7 +64,7 @@ class EvoCL(Method[EvoCLConfig]):
 
         if previous is not None:
             best = boundary.call("begin", previous, buffer, kept, drawn).result()
-            if not (config.freeze_extractor and config.refit):  # or the final fit would replace all that evolves
+            if config.searches:
                 old_probes = int((drawn.labels < task.classes.start).sum())
                 past = {"network": previous, "buffer": buffer, "real": len(images), "old_probes": old_probes}
                 best = self._improve(config, best, Split.join([images, drawn]), past, work)

@@ -21,14 +21,15 @@ def evocl_needs(config: EvoCLConfig, inputs: Inputs, scale: Scale) -> Iterator[N
     if scale.old_classes:
         adapter = FLOAT * 2 * config.latent * config.adapter_width
         yield Need("the adapter", "method.adapter_width or method.latent", adapter, 2 * adapter)
-        if not (config.freeze_extractor and config.refit):
+        if config.searches:
             needs = _truncation_needs if config.selection == "truncation" else _weighted_needs
             yield from needs(config, inputs, scale.classes)
 
 
 def _weighted_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:
     evolving = [] if config.freeze_extractor else Footprint.of(config, inputs).activations[config.frozen_stages :]
-    outputs = max([config.latent, classes, config.adapter_width, *evolving])
+    layers = [classes, *evolving]
+    outputs = max([config.latent, config.adapter_width, *layers])
     children = min(config.chunk, config.offspring) if config.optimizer == "evolution" else 1
     keys = "method.chunk, method.batch_size, method.widths or method.adapter_width"
     scoring = FLOAT * config.batch_size * (children * outputs + math.prod(inputs.shape))
@@ -36,6 +37,8 @@ def _weighted_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterat
     if config.optimizer == "evolution":
         scores = FLOAT * config.offspring * config.batch_size * min(config.round, config.generations)
         yield Need("a round's scores", "method.offspring, method.batch_size or method.round", scores, scores)
+        noise = FLOAT * config.offspring * sum(layers) // len(layers)  # at least: wider layers get more children
+        yield Need("the children's noise", "method.offspring, method.widths or data.image_size", working=noise)
 
 
 def _truncation_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:

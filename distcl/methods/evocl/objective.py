@@ -17,6 +17,7 @@ from distcl.models.backbones import Architecture
 from distcl.models.classifier import pixels
 
 PARTS = ("current", "past", "mse")
+ADAM_BETAS = (0.9, 0.99)
 
 
 class Batch(NamedTuple):
@@ -105,18 +106,13 @@ class Objective:
         # Without an adapter, the buffer's features say nothing of this extractor.
         return mix if self.config.adapts else mix._replace(buffer=0)
 
-    def evolving_stages(self, individual: Individual) -> nn.Sequential:
-        """The part of the extractor that turns `start_of` a batch into features."""
-        return (
-            nn.Sequential() if self.config.freeze_extractor else individual.extractor[1 + self.config.frozen_stages :]
-        )
-
     def start_of(self, batch: Batch) -> Tensor:
+        """What the evolving stages take."""
         return batch.previous[:, : len(batch.images)].T if self.config.freeze_extractor else batch.images
 
     def features(self, individual: Individual, batch: Batch) -> Tensor:
         """[1, B, latent]"""
-        return F.normalize(self.evolving_stages(individual)(self.start_of(batch))[None], dim=-1)
+        return F.normalize(individual.evolving_stages(self.config)(self.start_of(batch))[None], dim=-1)
 
     def losses(self, individual: Individual, features: Tensor, batch: Batch) -> Losses:
         """Given features [individuals, B, latent].

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.layers import Layer, plain_layers
 from distcl.methods.evocl.objective import Batch, Losses, Objective
-
-Layer = nn.Linear | nn.Conv2d
 
 BLOCK_VALUES = 2**19
 """Mutated outputs that go through the extractor at once on a CPU: they then stay in the cache."""
@@ -38,16 +37,19 @@ class Trace:
 class Parent:
     def __init__(self, individual: Individual, objective: Objective) -> None:
         self.individual, self.objective = individual, objective
-        self.stages = list(_unnested(objective.evolving_stages(individual)))
+        self.stages = list(_unnested(individual.evolving_stages(objective.config)))
         self.stage_of = {module: position for position, stage in enumerate(self.stages) for module in stage.modules()}
-        self.candidates = [module for module in individual.modules() if type(module) in (nn.Linear, nn.Conv2d)]
+        self.candidates = plain_layers(individual, objective.config)
 
     def trace(self, batch: Batch) -> Trace:
-        """A layer can evolve if it runs once, with a row for each image."""
+        """A layer can evolve if it runs once, with a row for each image.
+
+        A backbone may work in place, so it is never left with a tensor that the trace keeps.
+        """
         calls: dict[Layer, list[tuple[Tensor, Tensor]]] = {}
 
         def note(layer: Layer, arguments: tuple[Tensor], outputs: Tensor) -> None:
-            call = arguments[0], outputs.clone()  # a ReLU may work in place
+            call = arguments[0].clone(), outputs.clone()
             if layer not in self.stage_of:  # the head and the adapter take [individuals, rows, ·]
                 call = call[0][0], call[1][0]
             calls.setdefault(layer, []).append(call)
@@ -58,7 +60,7 @@ class Parent:
                 hooks.enter_context(layer.register_forward_hook(note))
             for stage in self.stages:
                 stage_inputs.append(values)
-                values = stage(values)
+                values = stage(values.clone())
             features = F.normalize(values[None], dim=-1)
             losses = self.objective.losses(self.individual, features, batch)
 
@@ -68,7 +70,7 @@ class Parent:
                 layer_inputs[layer], layer_outputs[layer] = inputs, outputs
         return Trace(batch, stage_inputs, layer_inputs, layer_outputs, features, losses)
 
-    def children_s_losses(self, trace: Trace, layer: Layer, noise: Tensor) -> Losses:
+    def losses_of_children(self, trace: Trace, layer: Layer, noise: Tensor) -> Losses:
         """Of the children that each add one `noise` [children, *one row's outputs] to the layer's outputs."""
         outputs = trace.layer_outputs[layer]
         if layer not in self.stage_of:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.grad import conv2d_weight
+from torch import Tensor
 
 from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.families import Family, orthogonal_signs, plan_families
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Objective
-from distcl.methods.evocl.parent import Layer, Parent, Trace
+from distcl.methods.evocl.layers import weight_slopes
+from distcl.methods.evocl.objective import ADAM_BETAS, Objective
+from distcl.methods.evocl.parent import Parent, Trace
 from distcl.models.backbones import Architecture
 from distcl.models.products import FastLinearLayers, full_precision_convolutions, linear
 from distcl.randomness import Key, numpy_rng
@@ -71,8 +71,8 @@ class WeightedPopulation:
         self.families = self.families or plan_families(self.config.offspring, sizes)
         self._current = None
 
-        weights = [weight for layer in self.layers for weight in layer.parameters()]
-        self.optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
+        self.weights = self.parent.individual.changing_weights(self.config)
+        self.optimizer = torch.optim.Adam(self.weights, betas=ADAM_BETAS, fused=True)
         moments = {int(position): to_torch(each, torch.device("cpu")) for position, each in snapshot["moments"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
@@ -91,7 +91,7 @@ class WeightedPopulation:
                 if members := family.members_in(chunk):
                     trace, noise = current.traces[family.batch], current.noises[family][members]
                     with FastLinearLayers():
-                        losses = self.parent.children_s_losses(trace, self.layers[family.layer], noise)
+                        losses = self.parent.losses_of_children(trace, self.layers[family.layer], noise)
                     changes.append(losses.by_row() - trace.losses.by_row())
         ends = np.cumsum([len(chunk) for chunk in chunks])
         return np.split(torch.cat(changes).cpu().numpy(), ends[:-1]), to_numpy(current.traces[0].losses.parts()[0])
@@ -100,13 +100,17 @@ class WeightedPopulation:
     def select(self, generation: int, changes: np.ndarray) -> None:
         """Makes the next parent, from what `score` gave for all children."""
         current, all_changes = self._generation(generation), torch.tensor(changes, device=self.device)
+        estimate: dict[Tensor, Tensor] = {}
         for position, layer in enumerate(self.layers):
             inputs, slopes = [], []
             for family in (each for each in self.families if each.layer == position):
                 inputs.append(current.traces[family.batch].layer_inputs[layer])
                 own_changes = all_changes[family.children.start : family.children.stop, : len(inputs[-1])]
                 slopes.append(_output_slopes(own_changes, current.noises[family]))
-            _set_weight_slopes(layer, torch.cat(inputs), torch.cat(slopes) / len(slopes))
+            for weight, slope in weight_slopes(layer, torch.cat(inputs), torch.cat(slopes) / len(slopes)).items():
+                estimate[weight] = slope.add_(estimate[weight]) if weight in estimate else slope  # layers may share it
+        for weight in self.weights:
+            weight.grad = estimate.get(weight)
         self.optimizer.param_groups[0]["lr"] = self.config.step * warm_cosine(generation, self.generations)
         self.optimizer.step()
         self._current = None
@@ -135,17 +139,3 @@ def _output_slopes(changes: Tensor, noise: Tensor) -> Tensor:
     flat = noise.flatten(1)
     variance = flat[0, 0].square()  # all entries have one size
     return linear(changes.T / (len(noise) * variance), flat.T).view(-1, *noise.shape[1:])
-
-
-def _set_weight_slopes(layer: Layer, inputs: Tensor, slopes: Tensor) -> None:
-    """From the slopes along a layer's outputs to those along its own weights, which Adam takes as `grad`."""
-    if isinstance(layer, nn.Linear):
-        slopes = slopes.flatten(0, -2)
-        layer.weight.grad, bias = linear(slopes.T, inputs.flatten(0, -2).T), slopes.sum(0)
-    else:
-        padding = [side // 2 for side in layer.kernel_size] if layer.padding == "same" else layer.padding
-        options = layer.stride, 0 if padding == "valid" else padding, layer.dilation, layer.groups
-        layer.weight.grad = conv2d_weight(inputs, layer.weight.shape, slopes, *options).contiguous()
-        bias = slopes.sum((0, 2, 3))
-    if layer.bias is not None:
-        layer.bias.grad = bias
