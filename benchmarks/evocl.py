@@ -16,6 +16,7 @@ from distcl.data.split import Inputs, Split
 from distcl.methods.evocl.evolution import advance
 from distcl.methods.evocl.families import plan_families
 from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.objective import Problem
 from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.models.backbones import Architecture
@@ -39,14 +40,18 @@ class MeasuredWeighted(WeightedPopulation):
 
 def host(pool, *changes):
     """The population of `evocl-fashion`'s last task, on random images."""
-    config, rng = load_config("evocl-fashion", changes).method, np.random.default_rng(0)
+    config, rng = (
+        load_config("evocl-fashion", [*changes, f"method.generations={10**6}"]).method,
+        np.random.default_rng(0),
+    )
     architecture = Architecture.of(config, Inputs((1, 28, 28), (0.5,), (0.3,)))
     labels = np.concatenate([rng.integers(8, 10, 2000), np.arange(2000) // 200])
     data = Split(rng.integers(0, 256, (4000, 1, 28, 28), np.uint8), labels)
     buffer = {"features": rng.random((800, config.latent), np.float32), "labels": rng.integers(0, 8, 800)}
-    past = {"network": weights_of(Individual(architecture, 8)), "buffer": buffer, "real": 2000, "old_probes": 1600}
+    previous = weights_of(Individual(architecture, 8))
+    problem = Problem(config, architecture, previous, buffer, images=2000, old_probes=1600)
     kind = MeasuredWeighted if config.selection == "weighted" else TruncationPopulation
-    unit = pool.host(kind, (0, 4), config, architecture, data, past, 10**6)
+    unit = pool.host(kind, (0, 4), problem, data)
     start = weights_of(Individual(architecture, 10, config.adapter_width))
     unit.tell("restore", unit.call("around", start).result())
     return unit, config

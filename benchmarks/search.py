@@ -45,15 +45,15 @@ PGPE_TIMES = (1, 10)
 """Multiples of the default's search time."""
 
 
-def pgpe(settings, seconds, method, config, start, data, past, work):
+def pgpe(settings, seconds, method, task_problem, data, start, work):
     """In place of `EvoCL._improve`: the same start, batches and loss, scored by our own batched code."""
     from evotorch import Problem
     from evotorch.algorithms import PGPE
 
     logging.getLogger("evotorch").setLevel(logging.ERROR)
     begun = time.process_time()
-    objective = BatchedObjective(CPU, config, method.architecture, data, past)
-    space = Space(survey(Individual.of(method.architecture, start, CPU), config, None), CPU)
+    objective = BatchedObjective(CPU, task_problem, data)
+    space = Space(survey(Individual.of(method.architecture, start, CPU), method.config, None), CPU)
     rng = numpy_rng(*work.key, "batches")
     reseed(CPU, *work.key)
 

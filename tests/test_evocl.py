@@ -12,6 +12,7 @@ from distcl.data.split import Inputs, Split
 from distcl.methods.evocl import evolution, probes
 from distcl.methods.evocl.config import ProbeConfig
 from distcl.methods.evocl.individual import FirstTask, Individual
+from distcl.methods.evocl.objective import Problem
 from distcl.methods.evocl.space import SHRINKAGE, discriminants
 from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.models.backbones import Architecture
@@ -25,7 +26,10 @@ INSERT = {"pretrained": "a_vit", "widths": [4], "latent": 64}
 
 
 def population(**keys):
-    config, rng = load_config(tiny("evocl", "digits", **TRUNCATION, **keys)).method, np.random.default_rng(0)
+    config, rng = (
+        load_config(tiny("evocl", "digits", **TRUNCATION, generations=10, **keys)).method,
+        np.random.default_rng(0),
+    )
     architecture = Architecture.of(config, Inputs((1, 8, 8), (0.0,), (1.0,)))
     data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
     buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
@@ -33,13 +37,12 @@ def population(**keys):
     if config.inserts:  # the ViT's own weights, and an insert that has left the identity
         for values in previous.extractor.state_dict().values():
             values.normal_(std=0.2)
-    past = {"network": weights_of(previous), "buffer": buffer, "real": 50, "old_probes": 60}
-    unit = TruncationPopulation(CPU, (0, 1), config, architecture, data, past, 10)
-    unit.restore(unit.around(weights_of(Individual(architecture, 5, config.adapter_width)) | {
-        name: value for name, value in past["network"].items() if name.startswith("extractor")
-    }))  # fmt: skip
+    problem = Problem(config, architecture, weights_of(previous), buffer, images=50, old_probes=60)
+    unit = TruncationPopulation(CPU, (0, 1), problem, data)
+    extractor = {name: value for name, value in problem.previous.items() if name.startswith("extractor")}
+    unit.restore(unit.around(weights_of(Individual(architecture, 5, config.adapter_width)) | extractor))
     unit.select(0, list(range(4, 8)))  # so that the parents differ
-    return unit, Individual.of(architecture, past["network"], CPU)
+    return unit, Individual.of(architecture, problem.previous, CPU)
 
 
 def child(unit, generation, number):

@@ -15,6 +15,7 @@ from distcl.errors import DistclError, InputError
 from distcl.methods.evocl import evolution
 from distcl.methods.evocl.families import orthogonal_signs, share_out
 from distcl.methods.evocl.individual import Individual
+from distcl.methods.evocl.objective import Problem
 from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.models.backbones import Architecture
 from distcl.runtime.connect import inline_pool
@@ -113,17 +114,18 @@ def arguments(**keys):
     architecture = Architecture.of(config, Inputs((1, 8, 8), (0.5,), (0.3,)))
     data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
     buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
-    past = {"network": weights_of(Individual(architecture, 3)), "buffer": buffer, "real": 50, "old_probes": 60}
+    problem = Problem(config, architecture, weights_of(Individual(architecture, 3)), buffer, images=50, old_probes=60)
     start = Individual(architecture, 5, config.adapter_width)
     if config.adapter_width:
         nn.init.normal_(start.adapter[2].weight, std=0.3)
-    return ((0, 1), config, architecture, data, past, 10), weights_of(start)
+    return ((0, 1), problem, data), weights_of(start)
 
 
 def estimate_and_gradient(**keys):
     """For each evolving layer's weights. The loss is written out afresh here, for autograd."""
     given, start = arguments(**keys)
-    (_, config, architecture, *_), population = given, WeightedPopulation(CPU, *given)
+    population = WeightedPopulation(CPU, *given)
+    config, architecture = population.config, population.architecture
     population.restore(population.around(start))
     changes, _ = population.score([range(config.offspring)], 0)
     batches = [trace.batch for trace in population._generation(0).traces]
@@ -160,8 +162,8 @@ def test_the_estimate_comes_ever_closer_to_autograd():
 @pytest.mark.parametrize("network", [*NETWORKS, *ODD_NETWORKS])
 def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network):
     keys = NETWORKS.get(network, {"backbone": f"tests.test_weighted:{network}"})
-    given, start = arguments(**keys)
-    probe = WeightedPopulation(CPU, *given[:1], given[1].model_copy(update={"offspring": 64}), *given[2:])
+    given, start = arguments(**keys, offspring=64)
+    probe = WeightedPopulation(CPU, *given)
     probe.restore(probe.around(start))
     sizes = [outputs[0].numel() for outputs in probe._generation(0).traces[0].layer_outputs.values()]
     everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in sizes)  # two batches' worth
@@ -260,7 +262,7 @@ def test_a_generation_s_bytes_do_not_depend_on_the_weights(monkeypatch):
         population = inline_pool(ClusterConfig(gpus_per_worker=0)).host(WeightedPopulation, *given)
         population.tell("restore", population.call("around", start).result())
         for generation in range(2):
-            evolution.advance(population, given[1], generation, 1)
+            evolution.advance(population, given[1].config, generation, 1)
         last.append(sizes[-1])
     assert last[0] == last[1] < 4000
 

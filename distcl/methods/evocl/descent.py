@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from distcl.arrays import Tree, Weights
+from distcl.arrays import Weights
 from distcl.data.split import Split
-from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import ADAM_BETAS, Objective
-from distcl.models.backbones import Architecture
+from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
 from distcl.randomness import Key, numpy_rng
 from distcl.training.loop import Loop
 from distcl.training.supervised import warm_cosine
@@ -17,20 +15,11 @@ from distcl.training.supervised import warm_cosine
 class Descent(Loop):
     model: Individual
 
-    def __init__(
-        self,
-        device: torch.device,
-        key: Key,
-        config: EvoCLConfig,
-        architecture: Architecture,
-        data: Split,
-        past: Tree,
-        steps: int,
-        start: Weights,
-    ) -> None:
+    def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split, start: Weights) -> None:
         super().__init__(device, key)
-        self.steps, self.objective = steps, Objective(device, config, architecture, data, past)
-        self.model = Individual.of(architecture, start, device)
+        config, self.steps = problem.config, problem.generations
+        self.objective = Objective(device, problem, data)
+        self.model = Individual.of(problem.architecture, start, device)
         weights = [weight.requires_grad_() for weight in self.model.changing_weights(config)]
         self.weight_penalty, self.penalised = config.weight_penalty, self.model.evolving_stages(config)
         if config.optimizer == "adam":

@@ -16,6 +16,7 @@ from distcl.methods.evocl.evolution import evolve
 from distcl.methods.evocl.individual import FirstTask, Individual
 from distcl.methods.evocl.layers import check_layers
 from distcl.methods.evocl.needs import evocl_needs
+from distcl.methods.evocl.objective import Problem
 from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.methods.evocl.weighted import WeightedPopulation
 from distcl.methods.footprint import Need, Scale
@@ -66,8 +67,8 @@ class EvoCL(Method[EvoCLConfig]):
             best = boundary.call("begin", previous, buffer, kept, drawn).result()
             if config.searches:
                 old_probes = int((drawn.labels < task.classes.start).sum())
-                past = {"network": previous, "buffer": buffer, "real": len(images), "old_probes": old_probes}
-                best = self._improve(config, best, Split.join([images, drawn]), past, work)
+                problem = Problem(config, self.architecture, previous, buffer, len(images), old_probes)
+                best = self._improve(problem, Split.join([images, drawn]), best, work)
         self.state |= boundary.call("finish", previous, best, buffer, kept, drawn).result()
 
     def _learn_first(self, task: Task, work: Workspace) -> Weights:
@@ -76,9 +77,9 @@ class EvoCL(Method[EvoCLConfig]):
             return work.train("first task", FirstTask, *arguments).result()
         with seeded(*work.key, "first task"):
             start = weights_of(Individual(self.architecture, task.classes.stop)) | self._given()
-        no_past = {"network": start, "buffer": self._buffer(), "real": len(task.train), "old_probes": 0}
         config = self.config.model_copy(update={"alpha": 0.0, "past_loss": False})
-        return self._improve(config, start, task.train, no_past, work)
+        problem = Problem(config, self.architecture, start, self._buffer(), len(task.train), old_probes=0)
+        return self._improve(problem, task.train, start, work)
 
     def _buffer(self) -> Tree:
         empty = {"features": np.empty((0, self.config.latent), np.float32), "labels": np.empty(0, np.int64)}
@@ -104,13 +105,11 @@ class EvoCL(Method[EvoCLConfig]):
         stage = 2 if self.config.backbone == "insert" else 1
         return {f"extractor.{stage}.{name}": value for name, value in last_feed_forward(self.state[TRUNK]).items()}
 
-    def _improve(self, config: EvoCLConfig, start: Weights, data: Split, past: Tree, work: Workspace) -> Weights:
-        generations = config.generations_for(past["real"])
-        arguments = config, self.architecture, data, past, generations
-        if config.optimizer != "evolution":
-            return work.train("descent", Descent, *arguments, start).result()
-        population = WeightedPopulation if config.selection == "weighted" else TruncationPopulation
-        return evolve(self.pool.host(population, work.key, *arguments), config, start, generations, work)
+    def _improve(self, problem: Problem, data: Split, start: Weights, work: Workspace) -> Weights:
+        if self.config.optimizer != "evolution":
+            return work.train("descent", Descent, problem, data, start).result()
+        kind = WeightedPopulation if self.config.selection == "weighted" else TruncationPopulation
+        return evolve(self.pool.host(kind, work.key, problem, data), self.config, start, problem.generations, work)
 
     def module(self, task: int | None) -> nn.Module:
         return Individual.of(self.architecture, self.state["network"], torch.device("cpu"))

@@ -1,6 +1,7 @@
 """A task's batches, and the three-part loss on them."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, to_torch
+from distcl.arrays import Tree, Weights, to_torch
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
@@ -61,19 +62,34 @@ class Mix(NamedTuple):
     buffer: int
 
 
-class Objective:
-    """`data`: the task's images, then the probes of the old classes, then those of the new ones."""
+@dataclass(frozen=True)
+class Problem:
+    """What a search is given beside its data, which is the task's images, the old classes' probes, then the new's."""
 
-    def __init__(
-        self, device: torch.device, config: EvoCLConfig, architecture: Architecture, data: Split, past: Tree
-    ) -> None:
-        self.device, self.config = device, config
-        previous = Individual.of(architecture, past["network"], device)
+    config: EvoCLConfig
+    architecture: Architecture
+    previous: Weights
+    """The network as the last task left it."""
+    buffer: Tree
+    images: int
+    """How many rows of the data are the task's images."""
+    old_probes: int
+
+    @property
+    def generations(self) -> int:
+        return self.config.generations_for(self.images)
+
+
+class Objective:
+    def __init__(self, device: torch.device, problem: Problem, data: Split) -> None:
+        self.device = device
+        self.config = config = problem.config
+        previous = Individual.of(problem.architecture, problem.previous, device)
         self.first_stage = nn.Identity() if config.frozen_stages else previous.extractor[0]
         self.last_stage = previous.extractor[-1]
-        self.real, self.old_probes = past["real"], past["old_probes"]
-        self.old, self.seen = len(past["network"]["head.bias"]), int(data.labels.max()) + 1
-        buffer = to_torch(past["buffer"], device)
+        self.real, self.old_probes = problem.images, problem.old_probes
+        self.old, self.seen = previous.head.out_features, int(data.labels.max()) + 1
+        buffer = to_torch(problem.buffer, device)
         self.images = torch.tensor(data.images, device=device)
         self.labels = torch.cat([torch.tensor(data.labels, device=device), buffer["labels"]])
         self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer["features"].float()])

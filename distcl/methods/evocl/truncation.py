@@ -16,11 +16,9 @@ from torch.nn import functional as F
 from distcl.arrays import Tree, Weights, to_numpy
 from distcl.data.split import Split
 from distcl.methods.evocl.batched import BatchedObjective
-from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Batch
+from distcl.methods.evocl.objective import Batch, Problem
 from distcl.methods.evocl.space import Layer, Space, survey
-from distcl.models.backbones import Architecture
 from distcl.models.classifier import pixels
 from distcl.models.products import full_precision_convolutions, linear
 from distcl.randomness import Key, numpy_rng
@@ -49,18 +47,9 @@ class Brood(NamedTuple):
 
 
 class TruncationPopulation:
-    def __init__(
-        self,
-        device: torch.device,
-        key: Key,
-        config: EvoCLConfig,
-        architecture: Architecture,
-        data: Split,
-        past: Tree,
-        generations: int,
-    ) -> None:
-        self.device, self.key, self.config, self.architecture = device, key, config, architecture
-        self.objective, self.generations = BatchedObjective(device, config, architecture, data, past), generations
+    def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split) -> None:
+        self.device, self.key, self.config, self.architecture = device, key, problem.config, problem.architecture
+        self.objective, self.generations = BatchedObjective(device, problem, data), problem.generations
         self.table = torch.empty(0)
 
     @full_precision_convolutions()

@@ -13,13 +13,11 @@ from torch import Tensor
 
 from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
 from distcl.data.split import Split
-from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.families import Family, orthogonal_signs, plan_families
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.layers import weight_slopes
-from distcl.methods.evocl.objective import ADAM_BETAS, Objective
+from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
 from distcl.methods.evocl.parent import Parent, Trace
-from distcl.models.backbones import Architecture
 from distcl.models.products import FastLinearLayers, full_precision_convolutions, linear
 from distcl.randomness import Key, numpy_rng
 from distcl.training.supervised import warm_cosine
@@ -40,18 +38,9 @@ class Generation:
 
 
 class WeightedPopulation:
-    def __init__(
-        self,
-        device: torch.device,
-        key: Key,
-        config: EvoCLConfig,
-        architecture: Architecture,
-        data: Split,
-        past: Tree,
-        generations: int,
-    ) -> None:
-        self.device, self.key, self.config, self.architecture = device, key, config, architecture
-        self.objective, self.generations = Objective(device, config, architecture, data, past), generations
+    def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split) -> None:
+        self.device, self.key, self.config, self.architecture = device, key, problem.config, problem.architecture
+        self.objective, self.generations = Objective(device, problem, data), problem.generations
         self.families: list[Family] = []
         self._current: Generation | None = None
 
