@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     images: Tensor
     """[B, ...], standardised, or as the frozen stages leave them; those of the task's own classes come first."""
     previous: Tensor
-    """[latent, B + P]: the previous extractor's features of the images, then P from the buffer."""
+    """[latent, B + P]: the previous extractor's features of the images, then P from the buffer. Empty if unused."""
     labels: Tensor
     """[B + P]"""
     current: int
@@ -92,7 +92,10 @@ class Objective:
         buffer = to_torch(problem.buffer, device)
         self.images = torch.tensor(data.images, device=device)
         self.labels = torch.cat([torch.tensor(data.labels, device=device), buffer["labels"]])
-        self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer["features"].float()])
+        if config.adapts or config.freeze_extractor:
+            self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer["features"].float()])
+        else:
+            self.previous = torch.empty(len(self.labels), 0, device=device)
 
     def batch(self, rng: np.random.Generator) -> Batch:
         return self.batch_of(self.draw_rows(rng))
