@@ -45,6 +45,9 @@ def evocl():
     yield "evocl/mnist-t5-large", Experiment("evocl-mnist-large")
     yield "evocl/poster-mnist", Experiment("paper/evocl-mnist", method(mutation__rank=1, weight_penalty=0), (0,))
     yield "evocl/poster-mnist-frozen", Experiment("paper/evocl-mnist", method(freeze_extractor=True), (0,))
+    # These two are for a GPU.
+    yield "evocl/dense-poster-mnist", Experiment("paper/evocl-mnist", (), (0,))
+    yield "evocl/mnist-8192", Experiment("evocl-mnist", method(offspring=8192), (0,))
 
 
 def grocery():

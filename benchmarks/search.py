@@ -34,13 +34,15 @@ OURS = {
     "truncation/default": ["method.selection=truncation"],
 }
 PGPE_START = {"popsize": 32, "stdev_init": 1e-3, "rate": 2e-3, "optimizer": "adam", "stdev_learning_rate": 0.1}
-PGPE_CHOICES = {
-    "rate": [7e-4, 5e-3],
-    "popsize": [8, 96],
-    "stdev_init": [3e-4, 5e-3],
-    "stdev_learning_rate": [0.01],
-    "optimizer": ["clipup"],
-}
+PGPE_CHOICES = [
+    ("rate", [7e-4, 5e-3]),
+    ("popsize", [8, 96]),
+    ("stdev_init", [3e-4, 5e-3]),
+    ("stdev_learning_rate", [0.01]),
+    ("optimizer", ["clipup"]),
+    ("rate", [7e-4, 5e-3]),
+    ("stdev_init", [2e-2]),
+]
 PGPE_TIMES = (1, 10)
 """Multiples of the default's search time."""
 
@@ -116,7 +118,7 @@ def tuned_pgpe():
         return once("evocl/pgpe-tuning", name, work)["validation"]
 
     best = PGPE_START
-    for key, values in PGPE_CHOICES.items():
+    for key, values in PGPE_CHOICES:
         best = max([best, *(best | {key: value} for value in values)], key=accuracy)
     return best
 

@@ -67,11 +67,6 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
     assert steps and calls
 
 
-@pytest.fixture(autouse=True)
-def _with_graphs(monkeypatch):
-    monkeypatch.setenv(SWITCH, "1")
-
-
 @pytest.fixture
 def exact_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -165,7 +160,7 @@ def test_graphs_give_the_weights_that_plain_launches_give(method, keys, device, 
     graphed = run_on(device, config, tmp_path / "graphed")
     assert replays
     replays.clear()
-    monkeypatch.delenv(SWITCH)
+    monkeypatch.setenv(SWITCH, "0")
     assert weights(run_on(device, config, tmp_path / "plain")) == weights(graphed)
     assert not replays
 

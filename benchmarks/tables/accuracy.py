@@ -104,11 +104,12 @@ def search():
 
 
 def poster():
-    titles = {"mnist": "The extractor evolves, as on the poster", "mnist-frozen": "It never mutates, as in the code"}
-    rows = [
-        [titles[key], figure(name, *BOTH), EVOCL["mnist-t5"], *costs(name)]
-        for key, name in named("evocl/poster-").items()
-    ]
+    names = {
+        "The extractor evolves, as on the poster; on a GPU": "gpu/evocl/dense-poster-mnist",
+        "The same with noise of rank 1 and no weight penalty": "evocl/poster-mnist",
+        "The extractor never mutates, as in the author's code": "evocl/poster-mnist-frozen",
+    }
+    rows = [[title, figure(name, *BOTH), EVOCL["mnist-t5"], *costs(name)] for title, name in names.items()]
     return markdown_table(["`paper/evocl-mnist`", "Final / average", "Published", *COSTS], rows)
 
 

@@ -20,7 +20,9 @@ class ConditionalNorm(nn.Module):
 
     def forward(self, maps: Tensor, labels: Tensor) -> Tensor:
         normal = F.batch_norm(maps, None, None, training=True)
-        return normal * self.scale.index_select(0, labels) + self.shift.index_select(0, labels)
+        # A product, because the gradient of a look-up is summed in no fixed order on a GPU.
+        chosen = (labels[:, None] == torch.arange(len(self.scale), device=labels.device)).float()
+        return normal * torch.tensordot(chosen, self.scale, 1) + torch.tensordot(chosen, self.shift, 1)
 
 
 class UpBlock(nn.Module):

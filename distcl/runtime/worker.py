@@ -46,7 +46,7 @@ class Worker:
 
     def run(self, request: Request) -> Any:
         try:
-            with _repeatable_convolutions():
+            with _repeatable_on_gpus():
                 return self._run(request)
         except (MemoryError, RuntimeError) as error:
             if not _is_failed_allocation(error):
@@ -72,11 +72,15 @@ class Worker:
 
 
 @contextmanager
-def _repeatable_convolutions() -> Iterator[None]:
-    """Or a resumed run on a GPU would drift from the uninterrupted one as another seed does."""
+def _repeatable_on_gpus() -> Iterator[None]:
+    """Or a resumed run would drift from the uninterrupted one as another seed does.
+
+    On autograd's own thread, a gradient penalty's terms are summed in an order that depends on earlier work.
+    """
     before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         torch.backends.cudnn.deterministic = before
 

@@ -18,7 +18,7 @@ Loss = Callable[..., Tensor]
 """A function of a batch's tensors."""
 
 SWITCH = "DISTCL_CUDA_GRAPHS"
-"""Graphs are off without it, until `make gpu-check` has passed on a real GPU."""
+"""Set to 0, it turns graphs off."""
 WARM_UP_UPDATES = 2
 """Run before a capture, so that the optimiser's moments and the libraries' workspaces exist."""
 
@@ -42,7 +42,7 @@ def update(loss_of: Loss, batch: Sequence[Tensor], optimizer: Optimizer, lr: flo
 
 def can_replay(*owners: object) -> bool:
     """A user's code may branch on a value or on a counter, and a graph would silently repeat its first branch."""
-    if os.environ.get(SWITCH) != "1":
+    if os.environ.get(SWITCH) == "0":
         return False
     return all(type(owner).__module__.startswith(("torch.", "distcl.")) for owner in owners)
 

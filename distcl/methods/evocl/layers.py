@@ -1,7 +1,5 @@
 """The layers that `weighted` can evolve, and the step from a layer's outputs to its own weights."""
 
-import logging
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
@@ -10,8 +8,6 @@ from distcl.errors import InputError
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
 from distcl.models.products import linear
-
-log = logging.getLogger(__name__)
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -35,14 +31,12 @@ def check_layers(individual: Individual, config: EvoCLConfig) -> None:
         raise InputError(f"method.offspring: this network has {len(layers)} layers, and each needs a child")
     if config.freeze_extractor:
         return
-    in_extractor = set(individual.extractor.modules()).intersection(layers)
-    if not in_extractor:
+    if set(individual.extractor.modules()).isdisjoint(layers):
         cause = f"after method.frozen_stages={config.frozen_stages} " if config.frozen_stages else ""
         raise InputError(
             f"{cause}the extractor has no plain nn.Linear or nn.Conv2d that could evolve; "
             "to keep it as it is, set method.freeze_extractor=true"
         )
-    log.info("the extractor has %d layers that can evolve", len(in_extractor))
 
 
 def weight_slopes(layer: Layer, inputs: Tensor, output_slopes: Tensor) -> dict[Tensor, Tensor]:

@@ -53,7 +53,7 @@ class Phase(Supervised):
     def step(self, index: int) -> Tensor:
         loss, config = super().step(index), self.method
         self.model.get_buffer("right")[self.epoch] += self.right_in_batch / len(self.labels)
-        epoch, position = divmod(index + 1, self.steps // config.finetune.epochs)
+        epoch, position = divmod(index + 1, len(self._batches))
         if config.average == "plain":
             self._merge(config.momentum)
         elif config.average == "intermittent" and not position:
