@@ -13,7 +13,7 @@ from distcl.config import load_config
 from distcl.data.split import Inputs, Split
 from distcl.errors import DistclError, InputError
 from distcl.methods.evocl import evolution
-from distcl.methods.evocl.families import orthogonal_signs, share_out
+from distcl.methods.evocl.families import orthogonal_signs, plan_chunks, plan_families, share_out
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Problem
 from distcl.methods.evocl.weighted import WeightedPopulation
@@ -127,9 +127,9 @@ def estimate_and_gradient(**keys):
     population = WeightedPopulation(CPU, *given)
     config, architecture = population.config, population.architecture
     population.restore(population.around(start))
-    changes, _ = population.score([range(config.offspring)], 0)
+    scores = population.score(0, 1, 0)
     batches = [trace.batch for trace in population._generation(0).traces]
-    population.select(0, changes[0])
+    population.select(0, scores.changes[scores.children.argsort()])
 
     network = Individual.of(architecture, start, CPU).requires_grad_()
     for batch in batches:
@@ -192,6 +192,12 @@ def test_noise_is_orthogonal_and_unbiased(size):
 
 def test_children_go_to_the_wide_layers_and_none_is_wasted():
     assert share_out(16, [512, 64, 10]) == [12, 3, 1] and share_out(592, [512, 64, 10]) == [512, 64, 16]
+
+
+def test_two_workers_get_the_same_number_of_costly_children():
+    chunks = plan_chunks(plan_families(1024, [512, 64, 10]), 32)
+    costly = [sum(len(members) for family, members in chunks[worker::2] if family.layer == 0) for worker in range(2)]
+    assert costly == [432, 432]
 
 
 @pytest.mark.parametrize("keys", [*NETWORKS.values(), {"backbone": "convnet", "widths": [3, 5], "frozen_stages": 1}])

@@ -8,6 +8,7 @@ from distcl.arrays import Tree, Weights
 from distcl.errors import DistclError, DivergedError
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.objective import PARTS
+from distcl.methods.evocl.weighted import Scores
 from distcl.methods.workspace import CURVE_POINTS, Workspace
 from distcl.runtime.pool import Unit
 
@@ -62,13 +63,12 @@ def advance(population: Unit, config: EvoCLConfig, generation: int, task: int) -
 def _score_children(
     population: Unit, config: EvoCLConfig, generation: int, workers: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """[λ, rows]: how each child changes each row's loss. Chunks are dealt in turn, since layers differ in cost."""
-    chunks = [
-        range(config.offspring)[start : start + config.chunk] for start in range(0, config.offspring, config.chunk)
-    ]
-    scored = population.map("score", [chunks[worker::workers] for worker in range(workers)], generation)
-    changes = [scored[chunk % workers][0][chunk // workers] for chunk in range(len(chunks))]
-    return np.concatenate(changes), scored[0][1]
+    """[λ, rows]: how each child changes each row's loss. Then the parts of the parent's loss."""
+    shares: list[Scores] = population.map("score", range(workers), workers, generation)
+    changes = np.empty((config.offspring, shares[0].changes.shape[1]), np.float32)
+    for share in shares:
+        changes[share.children] = share.changes
+    return changes, shares[0].parent_losses
 
 
 def _score_everyone(population: Unit, config: EvoCLConfig, generation: int, workers: int) -> np.ndarray:

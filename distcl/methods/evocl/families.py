@@ -19,10 +19,22 @@ class Family(NamedTuple):
     children: range
     """Their numbers in the generation."""
 
-    def members_in(self, chunk: range) -> slice | None:
-        """The positions, within this family, of its children that are in the chunk."""
-        start, stop = max(chunk.start, self.children.start), min(chunk.stop, self.children.stop)
-        return slice(start - self.children.start, stop - self.children.start) if start < stop else None
+
+class Chunk(NamedTuple):
+    """Children of one family that are scored in one pass."""
+
+    family: Family
+    members: range
+    """Their positions in the family."""
+
+
+def plan_chunks(families: list[Family], size: int) -> list[Chunk]:
+    """The costliest come first, so that dealing them out in turn gives every worker about the same work."""
+    chunks = []
+    for family in families:
+        members = range(len(family.children))
+        chunks += [Chunk(family, members[start : start + size]) for start in members[::size]]
+    return sorted(chunks, key=lambda chunk: (chunk.family.layer, -len(chunk.members)))
 
 
 def plan_families(offspring: int, outputs: list[int]) -> list[Family]:

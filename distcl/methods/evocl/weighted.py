@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
 from distcl.data.split import Split
-from distcl.methods.evocl.families import Family, orthogonal_signs, plan_families
+from distcl.methods.evocl.families import Family, orthogonal_signs, plan_chunks, plan_families
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.layers import weight_slopes
 from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
@@ -37,6 +37,16 @@ class Generation:
     """[children, *one row's outputs]"""
 
 
+@dataclass(frozen=True)
+class Scores:
+    children: np.ndarray
+    """Their numbers in the generation."""
+    changes: np.ndarray
+    """[children, rows]: each row's loss, less the parent's."""
+    parent_losses: np.ndarray
+    """The `PARTS` of the parent's loss."""
+
+
 class WeightedPopulation:
     def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split) -> None:
         self.device, self.key, self.config, self.architecture = device, key, problem.config, problem.architecture
@@ -57,7 +67,9 @@ class WeightedPopulation:
         outputs = self.parent.trace(self.objective.batch(numpy_rng(*self.key))).layer_outputs
         self.layers = list(outputs)
         sizes = [each[0].numel() for each in outputs.values()]
-        self.families = self.families or plan_families(self.config.offspring, sizes)
+        if not self.families:
+            self.families = plan_families(self.config.offspring, sizes)
+            self.chunks = plan_chunks(self.families, self.config.chunk)
         self._current = None
 
         self.weights = self.parent.individual.changing_weights(self.config)
@@ -72,18 +84,16 @@ class WeightedPopulation:
         return to_numpy(torch.stack([layer.weight.abs().sum() for layer in self.layers]))
 
     @full_precision_convolutions()
-    def score(self, chunks: list[range], generation: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """For each chunk of children, [children, rows]: each row's loss, less the parent's. Then the parent's parts."""
-        current, changes = self._generation(generation), []
-        for chunk in chunks:
-            for family in self.families:
-                if members := family.members_in(chunk):
-                    trace, noise = current.traces[family.batch], current.noises[family][members]
-                    with FastLinearLayers():
-                        losses = self.parent.losses_of_children(trace, self.layers[family.layer], noise)
-                    changes.append(losses.by_row() - trace.losses.by_row())
-        ends = np.cumsum([len(chunk) for chunk in chunks])
-        return np.split(torch.cat(changes).cpu().numpy(), ends[:-1]), to_numpy(current.traces[0].losses.parts()[0])
+    def score(self, worker: int, workers: int, generation: int) -> Scores:
+        """Scores one worker's share of the children."""
+        current, chunks, changes = self._generation(generation), self.chunks[worker::workers], []
+        for family, members in chunks:
+            trace, noise = current.traces[family.batch], current.noises[family][members.start : members.stop]
+            with FastLinearLayers():
+                losses = self.parent.losses_of_children(trace, self.layers[family.layer], noise)
+            changes.append(losses.by_row() - trace.losses.by_row())
+        children = np.concatenate([np.add(members, family.children.start) for family, members in chunks])
+        return Scores(children, torch.cat(changes).cpu().numpy(), to_numpy(current.traces[0].losses.parts()[0]))
 
     @full_precision_convolutions()
     def select(self, generation: int, changes: np.ndarray) -> None:
