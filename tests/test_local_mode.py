@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -19,6 +20,13 @@ from tests.helpers import ROOT, cli, log_of, needs_namespaces, run, tiny, wait_f
 def written(config, path):
     path.write_text(yaml.safe_dump(config))
     return path
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @needs_namespaces
@@ -56,17 +64,16 @@ def test_a_signal_inside_a_task_leaves_no_process_and_the_run_resumes(sent, data
     family = driver.children(recursive=True)
     if sent == signal.SIGKILL:  # Ray's two agents then take about a minute to notice
         family = [each for each in family if "Agent" not in str(each.cmdline())]
-    # A terminal and Slurm signal the whole group.
+    if sent == signal.SIGTERM:  # Slurm signals Ray's processes too, and they may get it first
+        raylet = next(each for each in family if each.name() == "raylet")
+        raylet.terminate()
+        time.sleep(0.5)
+        assert running(raylet)
     driver.kill() if sent == signal.SIGKILL else os.killpg(driver.pid, sent)
-    assert b"Traceback" not in driver.communicate()[1]
-    assert driver.returncode == (-9 if sent == signal.SIGKILL else 130)
+    errors = driver.communicate()[1].decode()
+    assert "Traceback" not in errors
+    assert driver.returncode == (-9 if sent == signal.SIGKILL else 130), errors
     assert ("saved a checkpoint" in log_of(out)) == (sent != signal.SIGKILL)
-
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
 
     with suppress(AssertionError):
         wait_for(lambda: not any(map(running, family)), 30)

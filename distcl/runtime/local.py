@@ -2,11 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 
 QUIET = {
@@ -33,8 +36,31 @@ def quiet() -> Iterator[None]:
             mock.patch.object(services, "start_api_server", return_value=(None, None)),
             # Its handler would abort the process before a run can save its work.
             mock.patch.object(utils, "set_sigterm_handler"),
+            mock.patch.object(services, "start_raylet", partial(_start_deaf, services.start_raylet)),
+            mock.patch.object(services, "start_gcs_server", partial(_start_deaf, services.start_gcs_server)),
         ):
             yield
+
+
+def _start_deaf(start: Callable[..., Any], *arguments: object, **options: object) -> Any:
+    """Starts one of Ray's servers so that it ignores SIGTERM, which Slurm sends to every process of a job.
+
+    If the server ended first, Ray's library would end the driver before its last checkpoint.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        server = start(*arguments, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    server.process.terminate = partial(_kill_with_children, server.process.pid)  # for `ray.shutdown`
+    return server
+
+
+def _kill_with_children(pid: int) -> None:
+    server = psutil.Process(pid)
+    for process in [server, *server.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def start_local_ray(**options: Any) -> None:
