@@ -20,9 +20,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 docs: .venv/installed
-	$(BIN)/python -m distcl.reference > docs/configuration.md
+	$(BIN)/python -m distcl.settings.reference > docs/configuration.md
 	$(BIN)/python -m benchmarks.tables
 
 .venv/installed: pyproject.toml setup.py

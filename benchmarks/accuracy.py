@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 import distcl
 from benchmarks.common import RUNS, load, machine, save
 from benchmarks.experiments import EXPERIMENTS
-from distcl.config import load_config
-from distcl.embedding import FeatureCache
-from distcl.store.folder import RunFolder
+from distcl.engine.reading import FeatureCache
+from distcl.settings.config import load_config, resolve_config
+from distcl.store.run_folder import RunFolder
 
 LEFT_OUT = (
     "classes",
@@ -42,6 +42,11 @@ def essence(config):
     return tree
 
 
+def stored_essence(stored):
+    """With the defaults of keys that have been added since."""
+    return essence(resolve_config(stored["config"])) if stored else None
+
+
 def small(summary):
     if isinstance(summary, dict):
         return {key: small(value) for key, value in summary.items() if key not in LEFT_OUT}
@@ -52,7 +57,9 @@ def small(summary):
 
 def is_stored(name, seed):
     experiment, stored = EXPERIMENTS[name], load(name)
-    return f"seed {seed}" in stored and stored["config"] == essence(load_config(experiment.preset, experiment.changes))
+    return f"seed {seed}" in stored and stored_essence(stored) == essence(
+        load_config(experiment.preset, experiment.changes)
+    )
 
 
 def shared_features(folder, frame, trunk):
@@ -60,7 +67,7 @@ def shared_features(folder, frame, trunk):
     return FeatureCache(RunFolder(RUNS / "features"), frame, trunk)
 
 
-@mock.patch("distcl.embedding.FeatureCache", shared_features)
+@mock.patch("distcl.engine.reading.FeatureCache", shared_features)
 def run_seed(name, seed, cluster):
     experiment, folder = EXPERIMENTS[name], RunFolder(RUNS / name / f"seed-{seed}")
     changes = [*experiment.changes, f"seed={seed}", *cluster]
@@ -81,7 +88,7 @@ def record(name, seed, run):
     config = RunFolder(run.path).described_config()
     with FileLock(RUNS / "results.lock"):
         stored = load(name)
-        kept = stored if stored.get("config") == essence(config) else {"config": essence(config)}
+        kept = stored if stored_essence(stored) == essence(config) else {"config": essence(config)}
         workers = config.cluster.workers if config.cluster.workers != "auto" else f"auto of {os.cpu_count()}"
         where = {"machine": machine(), "workers": workers, "threads": config.cluster.cpus_per_worker}
         save(name, dict(sorted((kept | {f"seed {seed}": where | small(run.summary)}).items())))

@@ -8,14 +8,15 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.common import Independent, in_turns, publish, seconds
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
+from distcl.common.torch_settings import threads
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
 from distcl.methods.cleas.method import decode
-from distcl.methods.cleas.network import Choice, Shared
+from distcl.methods.cleas.network import Choice, SharedNetwork
 from distcl.methods.cleas.rollouts import Rollouts
 from distcl.runtime.connect import open_pool
-from distcl.runtime.inline import threads
 from distcl.settings import ClusterConfig
+from distcl.settings.config import load_config
 
 WIDTH = 1000
 
@@ -24,10 +25,10 @@ def middle_task():
     """Task 5 of `cleas-permuted-mnist`, after tasks that each added 20 neurons a layer, and one update's candidates."""
     config, rng = load_config("cleas-permuted-mnist").method, np.random.default_rng(0)
     inputs = Inputs((1, 28, 28), (0.5,), (0.3,))
-    shared = Shared(config, inputs.shape)
+    shared = SharedNetwork(config, inputs.shape)
     for task in range(5):
         candidate = [Choice(np.arange(w), 20, 1) for w in shared.widths] if task else shared.first_candidate()
-        shared.commit(shared.learned(shared.network(candidate, 10, rng)))
+        shared.commit(shared.addition(shared.network(candidate, 10, rng)))
     data = Split(rng.integers(0, 256, (54_000, *inputs.shape), np.uint8), rng.integers(0, 10, 54_000))
     actions = rng.integers(0, 2, (config.rollouts, sum(shared.widths) + 2 * config.new))
     candidates = [(number, decode(string, shared)) for number, string in enumerate(actions)]
@@ -82,9 +83,9 @@ def main():
 
     with open_pool(ClusterConfig(workers=2), 2) as pool:
         rollouts = pool.host(Rollouts, *arguments)
-        rollouts.map("accuracies", groups)
+        rollouts.map(Rollouts.accuracies, groups)
         contenders = {
-            "ours": lambda: seconds(lambda: rollouts.map("accuracies", groups), 2) / count,
+            "ours": lambda: seconds(lambda: rollouts.map(Rollouts.accuracies, groups), 2) / count,
             "independent": lambda: apart.seconds(2) / count,
             "plain": plain_seconds,
         }

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from benchmarks.common import Independent, in_turns, publish, seconds
-from distcl.config import load_config
 from distcl.data.split import Split
-from distcl.methods.esgr.gan import GanTraining
-from distcl.methods.workspace import Workspace
+from distcl.methods.rehearsal.gan import GanTraining
 from distcl.runtime.connect import open_pool
+from distcl.runtime.pool import gather
 from distcl.settings import ClusterConfig
+from distcl.settings.config import load_config
+from distcl.training.workspace import Workspace
 
 CLASSES = 10
 
@@ -28,7 +29,7 @@ def images(classes=1, shape=(1, 28, 28)):
 def through_pool(pool, config, data, jobs):
     """As in a run: in slices, whose progress comes back to the driver."""
     work = Workspace(0, 0, pool, ClusterConfig().checkpoint_seconds / 3)
-    pool.gather([work.train(f"generator {n}", GanTraining, config, data, background=True) for n in range(jobs)])
+    gather([work.train_in_background(f"generator {n}", GanTraining, config, data) for n in range(jobs)])
 
 
 def five_alone(iterations, number):

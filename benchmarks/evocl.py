@@ -10,20 +10,21 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.common import Independent, in_turns, publish, seconds
-from distcl.arrays import weights_of
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
-from distcl.methods.evocl.evolution import advance
+from distcl.common.arrays import weights_of
+from distcl.common.torch_settings import threads
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
+from distcl.methods.evocl.evolution import SEARCHES, Round
 from distcl.methods.evocl.families import plan_families
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Problem
-from distcl.methods.evocl.truncation import TruncationPopulation
-from distcl.methods.evocl.weighted import WeightedPopulation
+from distcl.methods.evocl.objective import Buffer, Problem
+from distcl.methods.evocl.population import Population
 from distcl.models.backbones import Architecture
 from distcl.models.products import linear
 from distcl.runtime.connect import connected, inline_pool, open_pool
-from distcl.runtime.inline import threads
 from distcl.settings import ClusterConfig
+from distcl.settings.config import load_config
+from distcl.training.workspace import Workspace
 
 SIZES, PARENTS, OFFSPRING, BATCH = [784, 128, 64, 32, 10], 16, 128, 128
 STEERED = ["method.selection=truncation", "method.widths=[128,64]", "method.latent=32"]
@@ -33,13 +34,16 @@ WEIGHTED_SIZES = [784, 512, 64, 10]
 PRODUCT_SIDE = 2048
 
 
-class MeasuredWeighted(WeightedPopulation):
+class Meter:
+    def __init__(self, device):
+        pass
+
     def peak_megabytes(self, _):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def host(pool, *changes):
-    """The population of `evocl-fashion`'s last task, on random images."""
+    """The search of `evocl-fashion`'s last task, on random images."""
     config, rng = (
         load_config("evocl-fashion", [*changes, f"method.generations={10**6}"]).method,
         np.random.default_rng(0),
@@ -47,21 +51,20 @@ def host(pool, *changes):
     architecture = Architecture.of(config, Inputs((1, 28, 28), (0.5,), (0.3,)))
     labels = np.concatenate([rng.integers(8, 10, 2000), np.arange(2000) // 200])
     data = Split(rng.integers(0, 256, (4000, 1, 28, 28), np.uint8), labels)
-    buffer = {"features": rng.random((800, config.latent), np.float32), "labels": rng.integers(0, 8, 800)}
+    buffer = Buffer(rng.random((800, config.latent), np.float32), rng.integers(0, 8, 800))
     previous = weights_of(Individual(architecture, 8))
     problem = Problem(config, architecture, previous, buffer, images=2000, old_probes=1600)
-    kind = MeasuredWeighted if config.selection == "weighted" else TruncationPopulation
-    unit = pool.host(kind, (0, 4), problem, data)
+    search = SEARCHES[config.selection](problem, data, Workspace(0, 4, pool, 1))
     start = weights_of(Individual(architecture, 10, config.adapter_width))
-    unit.tell("restore", unit.call("around", start).result())
-    return unit, config
+    search.begin_round(Round(search.population.call(Population.first_snapshot, start).result(), 0, []))
+    return search
 
 
-def generation(unit, config):
+def generation(search):
     numbers = itertools.count()
 
     def work():
-        advance(unit, config, next(numbers), 4)
+        search.advance(next(numbers))
 
     work()
     return work
@@ -132,22 +135,22 @@ def weighted_operations(offspring):
 
 def half_of_1024(number):
     torch.manual_seed(number)
-    return generation(*host(inline_pool(ClusterConfig()), "method.offspring=512"))
+    return generation(host(inline_pool(ClusterConfig()), "method.offspring=512"))
 
 
 def weighted(pool):
     sizes = {}
     for offspring in (16, 128, 1024, 8192):
-        work = generation(*(hosted := host(pool, f"method.offspring={offspring}")))
+        work = generation(host(pool, f"method.offspring={offspring}"))
         time = in_turns({"": on_workers(work, max(2, 2048 // offspring))}, 5)[""]
         sizes[offspring] = {
             "milliseconds": 1000 * time,
-            "peak_megabytes": max(hosted[0].map("peak_megabytes", range(2))),
+            "peak_megabytes": max(pool.host(Meter).map(Meter.peak_megabytes, range(2))),
         }
 
     apart, products_apart = Independent(half_of_1024), Independent(product)
     contenders = {
-        "together": on_workers(generation(*host(pool, "method.offspring=1024")), 10),
+        "together": on_workers(generation(host(pool, "method.offspring=1024")), 10),
         "apart": lambda: apart.seconds(10),
         "product": on_two_threads(product(0), 3),
         "products_apart": lambda: products_apart.seconds(3) / 2,
@@ -165,7 +168,7 @@ def weighted(pool):
 def truncation(pool):
     ours = {"unsteered": host(pool, *UNSTEERED), "steered": host(pool, *STEERED)}
     peers = {"dense": dense_generation(), "evotorch": evotorch_step()}
-    contenders = {name: on_workers(generation(*hosted), 30) for name, hosted in ours.items()}
+    contenders = {name: on_workers(generation(hosted), 30) for name, hosted in ours.items()}
     times = in_turns(contenders | {name: on_two_threads(work, 2) for name, work in peers.items()}, 7)
     return {name: 1000 * value for name, value in times.items()}
 

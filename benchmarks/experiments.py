@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from distcl.config import presets
+import torch
+
+from distcl.settings.config import presets
 
 SEEDS = (0, 1, 2)
 DATA = {"mnist": "mnist", "fashion": "fashion-mnist"}
@@ -45,7 +47,9 @@ def evocl():
     yield "evocl/mnist-t5-large", Experiment("evocl-mnist-large")
     yield "evocl/poster-mnist", Experiment("paper/evocl-mnist", method(mutation__rank=1, weight_penalty=0), (0,))
     yield "evocl/poster-mnist-frozen", Experiment("paper/evocl-mnist", method(freeze_extractor=True), (0,))
-    # These two are for a GPU.
+
+
+def for_a_gpu():
     yield "evocl/dense-poster-mnist", Experiment("paper/evocl-mnist", (), (0,))
     yield "evocl/mnist-8192", Experiment("evocl-mnist", method(offspring=8192), (0,))
 
@@ -118,4 +122,7 @@ def comparison():
                 yield f"compare/{data}-{name}", Experiment(preset, (f"data.source={source}",))
 
 
-EXPERIMENTS = {name: each for group in (evocl, grocery, seed, esgr, cleas, kcema, comparison) for name, each in group()}
+GROUPS = [evocl, grocery, seed, esgr, cleas, kcema, comparison]
+if torch.cuda.is_available():
+    GROUPS.append(for_a_gpu)
+EXPERIMENTS = {name: each for group in GROUPS for name, each in group()}

@@ -16,10 +16,11 @@ import torch
 
 import distcl
 from benchmarks.common import in_turns, publish, seconds
-from distcl.config import load_config
 from distcl.methods.evocl import evolution
-from distcl.parsing import flatten
-from distcl.runtime.worker import Request, Worker
+from distcl.runtime.requests import Invocation, Request
+from distcl.runtime.worker import Worker
+from distcl.settings.config import load_config
+from distcl.settings.parsing import flatten
 from distcl.training.loop import Loop
 from distcl.training.updates import SWITCH
 
@@ -55,19 +56,19 @@ def short_run(case, shape):
     keys = dict(flatten(load_config(preset).method.model_dump()))
     changes += [f"method.{key}={value}" for key, value in SHORT.items() if key in keys]
     changes += ["scenario.tasks=2", "scenario.class_order=natural", "data.validation=0", "cluster.workers=0"]
-    with tempfile.TemporaryDirectory() as folder, mock.patch("distcl.reporting.files.run_page", return_value=""):
+    with tempfile.TemporaryDirectory() as folder, mock.patch("distcl.reporting.results.run_page", return_value=""):
         images, source = np.random.default_rng(0).integers(0, 256, (3200, *shape), np.uint8), Path(folder, "data.npz")
         np.savez(source, images=images, labels=np.arange(3200) % 20)
         distcl.run(preset, [*changes, f"data.source={source}"], out=Path(folder, "run"), progress=False)
 
 
 def training_jobs(case, shape):
-    """The arguments of the last job of each class."""
+    """The recipe of the last job of each class."""
     jobs, answer = {}, Worker.run
 
     def noting(worker, request):
-        if request.recipe and issubclass(request.recipe[0], Loop):
-            jobs[request.recipe[0]] = request.recipe[1]
+        if request.recipe and issubclass(request.recipe.make, Loop):
+            jobs[request.recipe.make] = request.recipe
         return answer(worker, request)
 
     with mock.patch.object(Worker, "run", noting):
@@ -75,15 +76,15 @@ def training_jobs(case, shape):
     return jobs
 
 
-def step_timer(kind, arguments, graphs):
+def step_timer(recipe, graphs):
     """A function that gives the seconds of a step, through a worker's own loop."""
     worker = Worker(DEVICE, 1)
-    loop = worker.units[0] = kind(DEVICE, *with_room(arguments))
+    loop = worker.units[0] = recipe.make(DEVICE, *with_room(recipe.arguments), **recipe.keywords)
 
     def measure(steps):
         loop.steps = loop.done + steps
         with mock.patch.dict(os.environ, {SWITCH: str(int(graphs))}):
-            return seconds(partial(worker.run, Request(0, None, [("finish", ())], []))) / steps
+            return seconds(partial(worker.run, Request(0, None, [Invocation("finish", (), {})], []))) / steps
 
     measure(10)
     return partial(measure, int(np.clip(0.2 / measure(4), 4, 200)))
@@ -99,22 +100,22 @@ def with_room(arguments):
 
 def training(case, shape):
     figures = {}
-    for kind, arguments in training_jobs(case, shape).items():
-        timers = {"plain": step_timer(kind, arguments, False), "graphs": step_timer(kind, arguments, True)}
+    for kind, recipe in training_jobs(case, shape).items():
+        timers = {"plain": step_timer(recipe, False), "graphs": step_timer(recipe, True)}
         times = in_turns(timers, 3)
         figures[kind.__name__] = {way: 1000 * time for way, time in times.items()}
     return figures
 
 
 def generation(case, shape):
-    times, advance = [], evolution.advance
+    times, advance = [], evolution.Search.advance
 
     def timed(*arguments):
         outcome = []
         times.append(seconds(lambda: outcome.append(advance(*arguments))))
         return outcome[0]
 
-    with mock.patch.object(evolution, "advance", timed):
+    with mock.patch.object(evolution.Search, "advance", timed):
         short_run(case, shape)
     return 1000 * statistics.median(times)
 

@@ -16,14 +16,14 @@ from sklearn.preprocessing import normalize
 
 import distcl
 from benchmarks.common import RUNS, load, publish, seconds
-from distcl.arrays import to_numpy
-from distcl.config import load_config
 from distcl.data.sources import open_source
 from distcl.data.split import Split
-from distcl.methods.baselines.dsal import DsalReadout
-from distcl.methods.baselines.fecam import FecamReadout
-from distcl.models.pretrained import Embedder, fetch
+from distcl.methods.baselines.dsal import Dsal
+from distcl.methods.baselines.fecam import Fecam
+from distcl.models.embedder import Embedder
+from distcl.models.pretrained import fetch
 from distcl.settings import DataConfig
+from distcl.settings.config import load_config
 from distcl.training.supervised import has_bfloat16
 
 HERE = RUNS / "photos"
@@ -34,9 +34,9 @@ BACKBONES = {
     "vit_small_patch14_dinov2.lvd142m@224": 224,
 }
 READOUTS = {
-    "fecam": (FecamReadout, {"name": "fecam", "power": 1}),
-    "fecam, common": (FecamReadout, {"name": "fecam", "covariance": "common", "power": 1, "shrink_rest": 0}),
-    "dsal": (DsalReadout, {"name": "dsal"}),
+    "fecam": (Fecam, {"name": "fecam", "power": 1}),
+    "fecam, common": (Fecam, {"name": "fecam", "covariance": "common", "power": 1, "shrink_rest": 0}),
+    "dsal": (Dsal, {"name": "dsal"}),
 }
 SMALL = ["method.pretrained=mobilenetv3_small_100.lamb_in1k", "data.image_size=224"]
 
@@ -54,7 +54,8 @@ def embedder(*changes):
 
 def features(unit, frame, pictures):
     batches = (pictures[start : start + 32] for start in range(0, len(pictures), 32))
-    return np.stack([feature.ravel() for batch in batches for feature, _ in unit.read(batch, frame)])
+    decoded = (np.stack([frame.decode(picture, "").pixels for picture in batch]) for batch in batches)
+    return np.concatenate([unit.embed(Split.of(images))[:, :, 0, 0] for images in decoded])
 
 
 def probe(train, labels, test, truth):
@@ -82,8 +83,8 @@ def choice(classes=30, each=20):
         rows[name]["linear probe"] = probe(found[learn], labels[learn], found[~learn], labels[~learn])
         for title, (kind, keys) in READOUTS.items():
             config, cpu = load_config({"method": keys}).method, torch.device("cpu")
-            memory = kind(cpu, config, {}).learn(Split(found[learn], labels[learn]), classes, (0,))
-            guessed = to_numpy(kind(cpu, config, memory).logits(torch.tensor(found[~learn]))).argmax(1)
+            statistics = kind.fitter(cpu, config, None).fit_split(Split(found[learn], labels[learn]), classes, (0,))
+            guessed = kind.readout(cpu, config, statistics)(torch.tensor(found[~learn])).argmax(1).numpy()
             rows[name][title] = float((guessed == labels[~learn]).mean())
     return rows
 
@@ -108,7 +109,7 @@ def updates(each=100, tests=10):
                 places = [root / f"data-{label // 10}" / split] if split == "train" or not number else []
                 for place in places + [root / "checked"] * (split == "test"):
                     (place / name).mkdir(parents=True, exist_ok=True)
-                    (place / name / f"{number}.webp").write_bytes(pictures.items[row])
+                    (place / name / f"{number}.webp").write_bytes(pictures.items[row].read())
     inline = ["cluster.workers=0", f"cluster.cpus_per_worker={torch.get_num_threads()}", "data.validation=0"]
     command("run", "photos", f"data.source={root / 'data-0'}", *inline, "--out", root / "run-0")
     for step in range(1, 10):
@@ -116,7 +117,9 @@ def updates(each=100, tests=10):
         command("update", root / f"run-{step - 1}", root / f"data-{step}", "--out", root / f"run-{step}")
     accuracy = json.loads(command("evaluate", root / "run-9", root / "checked", "--json"))["accuracy"]
     unit, frame = embedder()
-    unit.trunk.forward = torch.autocast(unit.device.type, torch.bfloat16, has_bfloat16(unit.device))(unit.trunk.forward)
+    unit.network.forward = torch.autocast(unit.device.type, torch.bfloat16, has_bfloat16(unit.device))(
+        unit.network.forward
+    )
     arrays = [
         part
         for rows in kept.values()

@@ -12,17 +12,18 @@ import torch
 
 from benchmarks import cleas, esgr, evocl
 from benchmarks.common import publish
-from distcl.arrays import weights_of
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
+from distcl.common.arrays import weights_of
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
 from distcl.methods.cleas.rollouts import Rollouts
 from distcl.methods.seed.expert import Blueprint, Expert
 from distcl.methods.seed.method import vote
 from distcl.models.backbones import Architecture
-from distcl.runtime.actors import ActorBackend
 from distcl.runtime.local import start_local_ray
 from distcl.runtime.pool import Pool
+from distcl.runtime.ray_backend import ActorBackend
 from distcl.settings import ClusterConfig
+from distcl.settings.config import load_config
 
 WORKERS = (1, 2, 4, 8, 16)
 

@@ -18,11 +18,11 @@ from filelock import FileLock
 import distcl
 from benchmarks.common import RUNS, load, save
 from benchmarks.experiments import SEEDS
+from distcl.common.randomness import numpy_rng, reseed
 from distcl.methods.evocl.batched import BatchedObjective
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.method import EvoCL
-from distcl.methods.evocl.space import Space, survey
-from distcl.randomness import numpy_rng, reseed
+from distcl.methods.evocl.space import Space, describe_space
 from distcl.training.supervised import warm_cosine
 
 CPU = torch.device("cpu")
@@ -55,7 +55,7 @@ def pgpe(settings, seconds, method, task_problem, data, start, work):
     logging.getLogger("evotorch").setLevel(logging.ERROR)
     begun = time.process_time()
     objective = BatchedObjective(CPU, task_problem, data)
-    space = Space(survey(Individual.of(method.architecture, start, CPU), method.config, None), CPU)
+    space = Space(describe_space(Individual.of(CPU, method.architecture, start), method.config, None), CPU)
     rng = numpy_rng(*work.key, "batches")
     reseed(CPU, *work.key)
 

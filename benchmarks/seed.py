@@ -16,13 +16,12 @@ from torchvision import transforms
 
 from benchmarks.accuracy import run_seed
 from benchmarks.common import RUNS, in_turns, publish, seconds
-from distcl.config import load_config
 from distcl.data.frames import Frame
 from distcl.data.images import decode_all
 from distcl.data.scenarios import Plan
-from distcl.data.split import Inputs
 from distcl.models.backbones import Architecture
-from distcl.models.gaussians import Gaussians, Scorer
+from distcl.models.gaussians import Gaussians, LogLikelihoods
+from distcl.settings.config import load_config
 
 BATCH, SEED = 128, 2
 AUGMENT = transforms.Compose([transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()])
@@ -105,7 +104,7 @@ def plain_protocol():
     start, config = time.perf_counter(), load_config("seed-cifar20", {"seed": SEED})
     plan = Plan(config.data, config.scenario, config.seed)
     scenario = plan.scenario(decode_all(plan.selections, Frame((3, 32, 32)), False), by_content=False)
-    seed = PlainSeed(config.method, Architecture.of(config.method, Inputs.measure(scenario.tasks[0].train.images)))
+    seed = PlainSeed(config.method, Architecture.of(config.method, scenario.tasks[0].train.measure()))
     for task in scenario.tasks:
         seed.learn(task)
         accuracy = seed.accuracy(scenario.test[: task.index + 1])
@@ -124,14 +123,14 @@ def scoring():
     """5 experts × 100 classes × 64 features, on 2,048 images. The plain version takes them a batch at a time."""
     features, labels = torch.randn(10_000, 64), torch.arange(10_000) % 100
     experts, images = [Gaussians.fit(features + k, labels, 0.1) for k in range(5)], torch.randn(2048, 64)
-    scorers = [Scorer(each) for each in experts]
+    scorers = [LogLikelihoods(each) for each in experts]
     singles = [[MultivariateNormal(*pair) for pair in zip(*each)] for each in experts]
 
     def plain(batch):
         return [torch.stack([g.log_prob(part) for g in each], 1) for part in images.split(batch) for each in singles]
 
     contenders = {
-        "ours": lambda: seconds(lambda: [scorer(images) for scorer in scorers]),
+        "ours": lambda: seconds(lambda: [each(part) for each in scorers for part in images.split(each.rows_at_once)]),
         "plain": lambda: seconds(lambda: plain(BATCH)),
         "plain_in_one_batch": lambda: seconds(lambda: plain(len(images))),
     }

@@ -1,11 +1,23 @@
 """Continual learning on Ray. Importing this package loads neither torch nor Ray."""
 
-from distcl.api import evaluate, export, load, predict, report, resume, run, sweep, update
+import importlib
+from typing import TYPE_CHECKING
+
+from distcl.api import Run, Sweep, evaluate, export, load, predict, report, resume, run, sweep, update
 from distcl.errors import DistclError, InputError
+
+if TYPE_CHECKING:
+    from distcl.inference.model import Model, Prediction
+    from distcl.methods.base import Method
 
 __all__ = [
     "DistclError",
     "InputError",
+    "Method",
+    "Model",
+    "Prediction",
+    "Run",
+    "Sweep",
     "evaluate",
     "export",
     "load",
@@ -16,3 +28,11 @@ __all__ = [
     "sweep",
     "update",
 ]
+
+_NEED_TORCH = {"Method": "methods.base", "Model": "inference.model", "Prediction": "inference.model"}
+
+
+def __getattr__(name: str) -> type:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module 'distcl' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"distcl.{_NEED_TORCH[name]}"), name)

@@ -12,21 +12,21 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distcl import sweeps
-from distcl.config import Config, load_config, locate
+from distcl.common.plugins import require
+from distcl.common.signals import interrupting_on_sigterm
+from distcl.engine import sweeps
 from distcl.errors import InputError
-from distcl.parsing import Overrides, parse_overrides
-from distcl.plugins import require
 from distcl.reporting.compare import Comparison, Entry
 from distcl.reporting.console import logging_to, showing_progress
 from distcl.reporting.outputs import check_output, write_output
 from distcl.settings import READING_KEYS, ClusterConfig
-from distcl.signals import interrupting_on_sigterm
-from distcl.store.files import Folder, Location
-from distcl.store.folder import FINDING_KEYS, RunFolder
+from distcl.settings.config import Config, load_config, locate
+from distcl.settings.parsing import Overrides, parse_overrides
+from distcl.store.folder import Folder, Location
+from distcl.store.run_folder import FINDING_KEYS, RunFolder
 
 if TYPE_CHECKING:
-    from distcl.model import Input, Model, Prediction
+    from distcl.inference.model import Input, Model, Prediction
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class Run:
 
     path: str
     summary: dict[str, Any]
+    """What its `summary.json` holds."""
 
     def __fspath__(self) -> str:
         return self.path
@@ -120,13 +121,14 @@ def update(
     if f"{target.root}/".startswith(f"{source.root}/") and target.root != source.root:
         raise InputError(f"--out {target.location} is inside {source.location}, which an update never changes")
     fresh = {"data.source": locate(data), "scenario.tasks": len(source.summary()["accuracy_matrix"]) + 1}
-    if loan := old.method.loan():
-        fresh[f"method.{loan[0]}"] = ""
+    fresh |= {f"method.{key}": type(old.method).model_fields[key].default for key in old.method.shortcuts}
     about_old_data = {"scenario.class_order": "natural", "data.layout": ""}
     config = source.config(about_old_data | parse_overrides(overrides) | fresh, trust_code=trust_code)
     for key in (*FIXED_KEYS, *(f"method.{key}" for key in old.method.fixed)):
         if reduce(getattr, key.split("."), config) != reduce(getattr, key.split("."), old):
             raise InputError(f"{key} cannot change in an update: the stored model depends on it")
+    if config.method.learns_from_features != old.method.learns_from_features:
+        raise InputError("with a frozen pretrained model, augmentation cannot be turned on or off in an update")
     _, origin = source.final()
     with target.creating(config, origin):
         return _execute(config, target, address, progress)
@@ -145,7 +147,8 @@ def sweep(
     A config may be a pattern of presets, such as `compare/*`.
     """
     members = sweeps.expand([configs] if isinstance(configs, str | os.PathLike) else configs, grid)
-    sweeps.create(folder := Folder(out), members)
+    folder = Folder(out)
+    sweeps.create(folder, members)
     return _sweep(folder, {}, address, progress, trust_code=True)
 
 
@@ -194,7 +197,7 @@ def export(path: Location, output: Location, *, task: int | None = None, trust_c
     check_output(Path(output), [".onnx"])
     require("onnx", "onnx", "onnxscript")
     model = load(path, trust_code=trust_code)
-    from distcl.onnx_file import to_onnx
+    from distcl.inference.onnx_file import to_onnx
 
     write_output(Path(output), to_onnx(model, task))
 
@@ -238,18 +241,17 @@ def _compare(paths: Iterable[Location]) -> Comparison:
 def _opened(path: Location, address: str | None, changes: dict[str, Any], trust_code: bool) -> Iterator["Model"]:
     folder = RunFolder(path)
     config = folder.config({"cluster": {}} | changes, trust_code=trust_code)
-    parts, _ = folder.final()
+    state, _ = folder.final()
     import torch
 
-    from distcl.model import Model
+    from distcl.inference.model import Model
     from distcl.runtime.connect import inline_pool, open_pool
-    from distcl.state import State
 
     if address is None:
-        yield Model(State.of(parts), config, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
+        yield Model(state, config, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
         return
     with open_pool(config.cluster, 2**16, address, config.method.own_code()) as pool:
-        yield Model(State.of(parts), config, pool)
+        yield Model(state, config, pool)
 
 
 def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progress: bool, trust_code: bool) -> Sweep:
@@ -272,7 +274,7 @@ def _execute(config: Config, folder: RunFolder, address: str | None, progress: b
             raise InputError("tensorboard needs a local run folder")
     with _logged(folder, progress):
         log.info("%s, in %s", config.method.name, folder.location)
-        from distcl.launch import execute
+        from distcl.engine.launch import execute
 
         return Run(folder.location, execute(config, folder, address))
 

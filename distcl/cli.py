@@ -12,14 +12,13 @@ from typing import Annotated
 import typer
 
 from distcl import api
-from distcl.config import presets
+from distcl.common.signals import exit_when_stdin_closes, interrupt
 from distcl.errors import DistclError, InputError
-from distcl.methods import METHODS
 from distcl.reporting.console import print_comparison, print_summary, print_table, showing_progress
 from distcl.reporting.outputs import check_output, render_predictions, write_output
 from distcl.reporting.wording import percent
-from distcl.settings import DATA_SETS, BuiltInBackbone
-from distcl.signals import interrupt
+from distcl.settings import DATA_SETS, BuiltInBackbone, registered_methods
+from distcl.settings.config import presets
 
 app = typer.Typer(
     help="Continual learning on Ray: teach a classifier new classes without the old data.",
@@ -54,8 +53,16 @@ def run(
 
 
 @app.command()
-def resume(folder: Folder, changes: Changes = None, address: Address = None, trust_code: Trust = False) -> None:
+def resume(
+    folder: Folder,
+    changes: Changes = None,
+    address: Address = None,
+    trust_code: Trust = False,
+    in_sweep: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
     """Finish an interrupted run or sweep, or repair a damaged one. Only cluster.* and data.source can change."""
+    if in_sweep:
+        exit_when_stdin_closes()
     _show(api.resume(folder, changes or (), address=address, trust_code=trust_code))
 
 
@@ -133,7 +140,8 @@ def report(
     output: Annotated[Path | None, typer.Option(help="A .html, .md, .csv, .tex or .parquet file.")] = None,
 ) -> None:
     """Compare runs, with seeds grouped."""
-    print_comparison(comparison := api.report(folders, output))
+    comparison = api.report(folders, output)
+    print_comparison(comparison)
     if comparison.unfinished:
         print(comparison.warning(), file=sys.stderr)
 
@@ -154,10 +162,10 @@ def list_names() -> None:
     """Show the presets, methods, data sets and backbones."""
     sections = {
         "Presets": {name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in presets().items()},
-        "Methods": {name: config.__doc__ or "" for name, config in METHODS.items()},
+        "Methods": {name: config.__doc__ or "" for name, config in registered_methods().items()},
         "Data sets": dict.fromkeys(DATA_SETS, ""),
         "Backbones": dict.fromkeys(typing.get_args(BuiltInBackbone), "")
-        | {"method.pretrained=NAME": "Any timm model, frozen."},
+        | {"method.pretrained=NAME": "Any timm model; `method.trainable` lets it learn."},
     }
     for title, entries in sections.items():
         print(title, *(f"  {name:31} {text}".rstrip() for name, text in entries.items()), "", sep="\n")

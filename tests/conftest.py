@@ -8,6 +8,7 @@ from hypothesis import settings
 from safetensors.torch import save_file
 
 from distcl.runtime.local import start_local_ray
+from distcl.store.writer import CheckpointWriter
 from tests import awkward
 from tests.helpers import VIT, digits, run, tiny
 
@@ -25,7 +26,19 @@ def _seeded():
 def _no_plots(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only the tests marked `plots` draw."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("distcl.reporting.files.run_page", lambda *_: "")
+        monkeypatch.setattr("distcl.reporting.results.run_page", lambda *_: "")
+
+
+@pytest.fixture
+def every_checkpoint(monkeypatch):
+    """The driver waits for each checkpoint, so that none is passed over for a later one."""
+    start = CheckpointWriter.start
+
+    def start_and_wait(self, parts):
+        start(self, parts)
+        self.wait()
+
+    monkeypatch.setattr(CheckpointWriter, "start", start_and_wait)
 
 
 @pytest.fixture(scope="session")

@@ -19,8 +19,9 @@ from distcl.data.frame_choice import choose_frame
 from distcl.data.images import decode_all
 from distcl.data.scenarios import Plan
 from distcl.settings import DataConfig, ScenarioConfig
-from distcl.store.checkpoints import Checkpoints, encode, section
-from distcl.store.folder import RunFolder
+from distcl.store.checkpoints import Checkpoints, section
+from distcl.store.run_folder import RunFolder
+from distcl.store.serialisation import encode
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")

@@ -16,13 +16,16 @@ import pytest
 import yaml
 
 import distcl
-from distcl import api, sweeps
+from distcl import api
+from distcl.engine import sweeps
 from distcl.methods.baselines.bounds import Finetune
-from distcl.models import pretrained
+from distcl.models.embedder import Embedder
 from distcl.store.checkpoints import Checkpoints
-from distcl.store.files import Folder
-from distcl.store.folder import RunFolder
+from distcl.store.folder import Folder
+from distcl.store.run_folder import RunFolder
 from tests.helpers import digits, log_of, needs_namespaces, run, tiny, update, wait_for, weights
+
+pytestmark = pytest.mark.usefixtures("every_checkpoint")
 
 IMAGES, LABELS = digits()
 EVERY_STEP = "cluster.checkpoint_seconds=0"
@@ -113,12 +116,12 @@ def test_a_sweep_survives_a_kill_at_every_write(data, tmp_path, monkeypatch):
     def in_this_process(folder, waiting, *_):
         for member, workers in waiting:
             command = sweeps._command(RunFolder(folder.child(member.name)), member.config, workers)
-            path, *changes = command[command.index("resume") + 1 :]
+            path, *changes = command[command.index("--in-sweep") + 1 :]
             api.resume(path, changes, progress=False)
         return {}
 
     monkeypatch.setattr(sweeps, "_schedule", in_this_process)
-    monkeypatch.setattr("distcl.reporting.page.comparison_page", lambda _: "")
+    monkeypatch.setattr("distcl.reporting.compare.Comparison.html", lambda _: "")
     config, out = tiny("finetune", data, train={"epochs": 1}) | {"scenario": {"tasks": 1}}, tmp_path / "sweep"
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
 
@@ -181,10 +184,8 @@ def test_a_sweep_s_runs_stop_with_it(sent, data, tmp_path):
 def test_all_broken_images_are_named_at_once_and_no_feature_is_computed_twice(
     again, inputs, trunk, tmp_path, monkeypatch
 ):
-    embed, counts = pretrained.Embedder.embed, []
-    monkeypatch.setattr(
-        pretrained.Embedder, "embed", lambda self, images: counts.append(len(images)) or embed(self, images)
-    )
+    embed, counts = Embedder.embed, []
+    monkeypatch.setattr(Embedder, "embed", lambda self, images: counts.append(len(images)) or embed(self, images))
     monkeypatch.chdir(tmp_path)
     data = shutil.copytree(inputs / "two-broken", tmp_path / "data")
     (data / "ring/0cut.png").write_bytes((data / "ring/0.png").read_bytes()[:70])

@@ -9,13 +9,13 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
-from distcl.arrays import to_numpy
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
-from distcl.methods.baselines import dsal, ewc, fecam, fetril, il2a, lwf, pass_, ssre
-from distcl.methods.esgr import dgr, icarl
+from distcl.common.arrays import weights_of
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
+from distcl.methods.baselines import dgr, dsal, ewc, fecam, fetril, icarl, il2a, lwf, pass_, ssre
 from distcl.methods.kcema import method as kcema
 from distcl.models.backbones import Architecture
+from distcl.settings.config import load_config
 from tests.helpers import CPU, digits, run, tiny
 
 
@@ -30,7 +30,7 @@ def task(*classes):
 
 
 def two_lessons(kind, name, **keys):
-    first = kind(CPU, (0, 0, ""), *setting(name, **keys), task(0, 1), [], {})
+    first = kind(CPU, (0, 0, ""), *setting(name, **keys), task(0, 1), [], None)
     first.finish()
     return first, kind(CPU, (0, 1, ""), *setting(name, **keys), task(2, 3, 4), [range(2)], first.result())
 
@@ -98,7 +98,7 @@ def test_ssre_s_branch_is_a_1x1_convolution_and_only_it_trains():
     prototype = second.known["means"][0]
     assert torch.stack(second.shares(torch.stack([prototype, -prototype]))).tolist() == [[0, 1], [1, 0]]
     second.finish()
-    changed = second.result()["network"]["extractor.1.0.weight"] != first.result()["network"]["extractor.1.0.weight"]
+    changed = second.result().network["extractor.1.0.weight"] != first.result().network["extractor.1.0.weight"]
     assert changed.any((0, 1)).tolist() == [[False] * 3, [False, True, False], [False] * 3]
 
 
@@ -109,19 +109,17 @@ def test_fetril_moves_the_most_similar_class():
 
 
 def learn_in_parts(kind, config, features, labels, parts):
-    memory = {}
+    known = None
     for rows in parts:
-        memory = to_numpy(
-            kind(CPU, config, memory).fit(features[rows], labels[rows], int(labels[: rows.stop].max()) + 1, (0,))
-        )
-    return kind(CPU, config, memory)
+        known = kind(CPU, config, known).fit(features[rows], labels[rows], int(labels[: rows.stop].max()) + 1, (0,))
+    return known
 
 
 @pytest.mark.parametrize("covariance", ["class", "common"])
 def test_fecam_is_the_mahalanobis_distance_however_the_images_arrive(covariance):
     features, labels = torch.rand(90, 5) + torch.rand(90, 1), torch.arange(90) // 30
     config = setting("fecam", covariance=covariance, shrink_rest=0.1)[0]
-    readout = learn_in_parts(fecam.FecamReadout, config, features, labels, [slice(0, 40), slice(40, 90)])
+    moments = learn_in_parts(fecam.FecamFitter, config, features, labels, [slice(0, 40), slice(40, 90)])
     x = F.normalize(features.sqrt()).double().numpy()
     covariances, expected = [np.cov(x[labels == c].T) for c in range(3)], []
     for c in range(3):
@@ -130,17 +128,17 @@ def test_fecam_is_the_mahalanobis_distance_however_the_images_arrive(covariance)
         shrunk = own + own.diagonal().mean() * np.eye(5) + 0.1 * own[off].mean() * off
         inverse = np.linalg.inv(shrunk / np.sqrt(np.outer(shrunk.diagonal(), shrunk.diagonal())))
         expected.append([spatial.distance.mahalanobis(row, x[labels == c].mean(0), inverse) ** 2 for row in x])
-    ours, expected = readout.logits(features).numpy(), -np.array(expected).T
+    ours, expected = fecam.FecamReadout(CPU, config, moments)(features).numpy(), -np.array(expected).T
     ours, expected = ours - ours[:, :1], expected - expected[:, :1]
     np.testing.assert_allclose(ours / np.abs(ours).max(), expected / np.abs(expected).max(), atol=1e-3)
 
 
 def test_dsal_s_main_stream_is_ridge_regression_on_all_the_data():
     features, labels, config = torch.randn(120, 6), torch.arange(120) // 30, setting("dsal")[0]
-    readout = learn_in_parts(dsal.DsalReadout, config, features, labels, [slice(0, 45), slice(45, 90), slice(90, 120)])
-    expanded = (F.normalize(features) @ readout.memory["expand"]).relu().double().numpy()
+    streams = learn_in_parts(dsal.DsalFitter, config, features, labels, [slice(0, 45), slice(45, 90), slice(90, 120)])
+    expanded = (F.normalize(features) @ torch.tensor(streams.expand)).relu().double().numpy()
     expected = Ridge(config.ridge, fit_intercept=False).fit(expanded, np.eye(4)[labels]).coef_.T
-    np.testing.assert_allclose(readout.memory["main"]["weight"], expected, atol=1e-4)
+    np.testing.assert_allclose(streams.main.weight, expected, atol=1e-4)
 
 
 def test_icarl_s_targets_and_dgr_s_weights():
@@ -153,7 +151,9 @@ def test_icarl_s_targets_and_dgr_s_weights():
     p, targets = loop.model(images).sigmoid(), torch.cat([first.model(images).sigmoid(), torch.tensor([[0], [1]])], 1)
     torch.testing.assert_close(loop.loss(images, rows), -(targets * p.log() + (1 - targets) * (1 - p).log()).mean())
 
-    loop = dgr.WeightedTraining(CPU, (0, 1, ""), 2, 0.8, task(1, 2), config.train, architecture, 3, None)
+    loop = dgr.WeightedTraining(
+        CPU, (0, 1, ""), task(1, 2), *setting("dgr", real_weight=0.8, dropout=0), range(2, 3), None
+    )
     log_p = loop.model(images).log_softmax(1)
     torch.testing.assert_close(loop.loss(images, rows), -(0.2 * log_p[0, 1] + 0.8 * log_p[1, 2]) / 2)
 
@@ -170,10 +170,10 @@ def test_kcema_s_labels_dust_and_merges():
 
 def test_kcema_keeps_the_average_of_teacher_and_student():
     config, architecture = setting("kcema", freeze=2, warm_up=3, backbone="resnet10", widths=[4])
-    start = to_numpy(kcema.Classifier(architecture, 2).state_dict())
+    start = weights_of(kcema.Classifier(architecture, 2))
     phase = kcema.Phase(CPU, (0, 1, ""), config, architecture, task(0, 1), start)
     phase.finish()
-    student, kept = to_numpy(phase.student.state_dict()), phase.result()["network"]
+    student, kept = weights_of(phase.student), phase.result().network
     for name in (name for name in start if "tracked" not in name):
         np.testing.assert_allclose(kept[name], (start[name] + student[name]) / 2, atol=1e-6)
     assert student["extractor.1.1.num_batches_tracked"] == phase.steps  # none for dusted batches
@@ -190,7 +190,7 @@ def test_base_forgetting_and_promotion_compare_the_first_phase_with_the_last(tmp
     def learn_and_test_on_the_base(self, task, work):
         learn(self, task, work)
         phases.append(task.train)
-        logits = self.classifier()(torch.tensor(phases[0].images) / 255)
+        logits = self.classifier().build(CPU)(torch.tensor(phases[0].images) / 255)
         accuracies.append(np.mean(logits.argmax(1).numpy() == phases[0].labels))
 
     monkeypatch.setattr(kcema.KcEma, "learn", learn_and_test_on_the_base)

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 import distcl
-from distcl.config import load_config
+from distcl.data.inputs import Inputs
 from distcl.data.scenarios import Plan
-from distcl.data.split import Inputs, Split
+from distcl.data.split import Split
 from distcl.methods.cleas.controller import baseline, search
 from distcl.methods.cleas.method import decode
-from distcl.methods.cleas.network import Choice, Shared, widen
+from distcl.methods.cleas.network import Choice, SharedNetwork, widen
 from distcl.methods.cleas.rollouts import Rollouts, Training
 from distcl.methods.cleas.trained import as_module
+from distcl.settings.config import load_config
 from tests.helpers import CPU, digits, run, state_of, tiny
 
 NETWORKS = {
@@ -23,8 +24,8 @@ INPUTS = Inputs((1, 8, 8), (0.3,), (0.3,))
 
 
 def second_task(**keys):
-    shared = Shared(load_config(tiny("cleas", "digits", **keys)).method, INPUTS.shape)
-    shared.commit(shared.learned(shared.network(shared.first_candidate(), 6, np.random.default_rng(0))))
+    shared = SharedNetwork(load_config(tiny("cleas", "digits", **keys)).method, INPUTS.shape)
+    shared.commit(shared.addition(shared.network(shared.first_candidate(), 6, np.random.default_rng(0))))
     images, labels = digits()
     return Rollouts(CPU, (0, 1), shared, INPUTS, Split(images[:, None], labels))
 
@@ -46,7 +47,7 @@ def test_a_batched_candidate_equals_itself_alone_and_as_a_plain_network(network)
         expected = alone.logits(rows)[0].detach()
         np.testing.assert_allclose(together.logits(rows)[index].detach(), expected, atol=1e-4)
         shared = second_task(**NETWORKS[network]).shared
-        plain = as_module(shared.commit(shared.learned(together.networks.unpack(index))), INPUTS, network != "mlp")
+        plain = as_module(shared.commit(shared.addition(together.networks.unpack(index))), INPUTS, network != "mlp")
         np.testing.assert_allclose(plain(task.images[rows] / 255).detach().T, expected, atol=1e-4)
 
 
@@ -62,9 +63,9 @@ def test_earlier_tasks_logits_never_change(network, data, tmp_path):
 
 
 def test_reused_weights_are_those_that_the_earlier_task_learned(reference):
-    state = state_of(reference("cleas"))
-    shared = Shared(distcl.load(reference("cleas")).config.method, INPUTS.shape)
-    first, second = shared.commit(state["network/0"]), shared.commit(state["network/1"])
+    method = distcl.load(reference("cleas")).method
+    shared = SharedNetwork(method.config, INPUTS.shape)
+    first, second = shared.commit(method.additions[0]), shared.commit(method.additions[1])
     below, above = (choice.reused for choice in second.candidate)
     np.testing.assert_array_equal(
         second.layers[1].weight[: len(above), : len(below)], first.layers[1].weight[above][:, below]

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import distcl
-from distcl.config import load_config, presets, resolve_config
-from distcl.parsing import parse_config
-from distcl.reference import reference
+from distcl.settings.config import load_config, presets, resolve_config
+from distcl.settings.parsing import parse_config
+from distcl.settings.reference import reference
 from tests.helpers import ROOT, cli, tiny
 
 CLEAN = "seed: 3\nscenario:\n  class_order: [no, '007', é]\nmethod:\n  name: evocl\n  sgd_lr: 1e-4\n"

@@ -10,9 +10,9 @@ import pytest
 from numpy.lib import format as npy
 
 import distcl
-from distcl import memory
+from distcl.common import memory
 from distcl.methods.base import Method
-from distcl.store.files import Folder
+from distcl.store.folder import Folder
 from tests.helpers import learn, run, tiny, update
 
 GIB = 2**30
@@ -70,14 +70,14 @@ def idx_header(folder):
     ("changes", "message"),
     [
         (lambda _: ["method.latent=10000000"], "lower method.latent"),
-        (lambda _: ["data.image_size=960"], "1,797 images of 960 × 960 pixels would take 3.1 GiB"),
+        (lambda _: ["data.image_size=1024", "data.channels=3", "scenario.tasks=1"], "1024 pixels would take 3.8 GiB"),
         (npz_header, "931.3 GiB of memory, but 2.0 GiB is available"),
         (idx_header, "931.3 GiB"),
     ],
 )
 def test_what_cannot_fit_is_refused_before_anything_is_decoded(changes, message, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 2 * GIB)
-    monkeypatch.setattr("distcl.launch.decode_all", None)
+    monkeypatch.setattr("distcl.engine.launch.decode_all", None)
     with pytest.raises(distcl.InputError, match=message):
         run(tiny("fecam", "digits"), tmp_path / "run", *changes(tmp_path))
 

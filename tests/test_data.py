@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as V
 
 import distcl
 from distcl.data import augment, policy
-from distcl.data.distortions import Distortion, distort
+from distcl.data.distortions import Distortion
 from distcl.data.scenarios import Plan
 from distcl.settings import DataConfig, ScenarioConfig
 from tests.helpers import needs_data, needs_namespaces, scenario
@@ -44,19 +45,19 @@ def test_the_named_sets():
     fashion = scenario("fashion-mnist")
     assert (fashion.classes[-1], len(fashion.tasks[0].train), len(fashion.test[0])) == ("Ankle boot", 54_000, 10_000)
     icarl = Plan(DataConfig(source="cifar100"), ScenarioConfig(class_order="icarl"), 0).classes
-    assert icarl[:20] == distcl.config.load_config("seed-cifar20").scenario.class_order
+    assert icarl[:20] == distcl.settings.config.load_config("seed-cifar20").scenario.class_order
 
 
 def test_distortions():
     images = ndimage.gaussian_filter(
         np.pad(np.random.default_rng(0).random((2, 1, 9, 9)) * 255, [(0,), (0,), (6,), (6,)]), (0, 0, 1, 1)
     ).astype(np.uint8)
-    permuted = distort(images, "permuted", 0, 1)
+    permuted = Distortion("permuted", 0, 1, 21, 21).of_bytes(images)
     assert (permuted != images).any() and sorted(permuted[0].flat) == sorted(images[0].flat)
     grid = Distortion("rotated", 0, 2, 21, 21).grid[0, 10]
     angle = np.degrees(np.arctan2(*(grid[-1] - grid[0]).flip(0).tolist()))
     expected = ndimage.rotate(images.astype(float), angle, (2, 3), reshape=False, order=1)
-    np.testing.assert_allclose(distort(images, "rotated", 0, 2), expected, atol=1)
+    np.testing.assert_allclose(Distortion("rotated", 0, 2, 21, 21).of_bytes(images), expected, atol=1)
 
 
 def test_each_image_gets_its_own_crop_flip_and_cutout():
@@ -71,6 +72,20 @@ def test_each_image_gets_its_own_crop_flip_and_cutout():
     holes = (augment.cutout(batch) == 0).sum((1, 2, 3)) // 3
     assert (holes.min(), holes.max()) == (16, 64)
     assert len(policy.autoaugment(batch - 1).unique(dim=0)) > 30
+
+
+@pytest.mark.parametrize("size", [(64, 64), (48, 96)])
+def test_resized_crops_are_distributed_as_torchvision_s(size):
+    """The image holds each pixel's own place, so a crop shows which window it is of."""
+    height, width = size
+    places = torch.stack(torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij"))
+    crops = augment.resized_crop(places.expand(3000, -1, -1, -1))
+    quarter, three_quarters = crops[:, :, height // 4, width // 4], crops[:, :, 3 * height // 4, 3 * width // 4]
+    ours = torch.cat([crops.mean((2, 3)), 2 * (three_quarters - quarter)], 1)
+    windows = torch.tensor([RandomResizedCrop.get_params(places, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
+    theirs = torch.cat([windows[:, :2] + windows[:, 2:] / 2, windows[:, 2:]], 1)
+    shares = torch.tensor([0.1, 0.5, 0.9])
+    np.testing.assert_allclose(ours.quantile(shares, 0), theirs.quantile(shares, 0), atol=2)
 
 
 @pytest.mark.parametrize(

@@ -6,23 +6,23 @@ import pytest
 import torch
 
 import distcl
-from distcl.config import load_config
-from distcl.methods import METHODS
-from distcl.randomness import reseed
+from distcl.common.randomness import reseed
 from distcl.runtime.worker import Worker
+from distcl.settings import registered_methods
+from distcl.settings.config import load_config
 from distcl.training.loop import Loop
 from distcl.training.updates import SWITCH
 from tests.helpers import digits, run, tiny, weights
 
-STEPS = {"restore", "select", "score", "know", "log_likelihoods", "sample", "logits", "features", "directions"}
+STEPS = {"restore", "select", "score", "sample", "use_readout", "with_readout", "without_readout"}
 """The calls that repeat. The rest, once a task, read values, which `meta` tensors do not have."""
 VARIANTS = [
-    *((method, {}) for method in METHODS),
+    *((method, {}) for method in registered_methods()),
     ("evocl", {"backbone": "convnet", "widths": [4]}),
     ("evocl", {"optimizer": "sgd"}),
     ("evocl", {"selection": "truncation"}),
     ("evocl", {"selection": "truncation", "mutation": {"steer": False}}),
-    ("seed", {"train": {"epochs": 1, "augment": ["crop", "flip", "policy", "cutout"]}}),
+    ("seed", {"train": {"epochs": 1, "augment": ["crop", "resized_crop", "flip", "policy", "cutout"]}}),
     ("esgr", {"balance": "v2", "generator": {"kind": "conv", "width": 4, "iterations": 3, "group": 2}}),
     ("esgr", {"generator": {"kind": "conditional", "width": 4, "iterations": 3}}),
     ("cleas", {"widths": [4, 4], "kernels": [3, 3], "grow_kernels": True, "head": [5]}),
@@ -55,14 +55,14 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
     units, steps, calls = {}, 0, 0
     for request in requests:
         if request.recipe:
-            units[request.unit] = request.recipe[0](torch.device("meta"), *request.recipe[1])
+            units[request.unit] = request.recipe.build(torch.device("meta"))
         unit = units[request.unit]
         if isinstance(unit, Loop):
             assert unit.step(min(1, unit.steps - 1)).is_meta
             steps += 1
-        for name, arguments in request.invocations:
-            if name in STEPS:
-                getattr(unit, name)(*arguments)
+        for call in request.invocations:
+            if call.method in STEPS:
+                getattr(unit, call.method)(*call.arguments)
                 calls += 1
     assert steps and calls
 
@@ -103,17 +103,20 @@ def assert_trained_alike(actual, expected):
 def test_training_resumed_in_slices_equals_uninterrupted_training(method, keys, device, data, tmp_path, monkeypatch):
     advance, resumed_at = Loop.advance, []
 
-    def forget_and_advance(self, progress, seconds):
+    def forget_and_advance(self, seconds):
         """Takes the shortest slice, and can only get it right by restoring the saved progress."""
-        if progress is not None:
+        if self.done:
+            progress = self._progress()
             resumed_at.append(self.done)
             self.done = 0
             for tensor in self.model.state_dict().values():
                 tensor.zero_()
             for optimizer in self.optimizers:
                 optimizer.state.clear()
-        return advance(self, progress, 0)
+            self.restore(progress)
+        return advance(self, 0)
 
+    forget_and_advance.__name__ = "advance"
     config = tiny(method, data, **keys)
     uninterrupted = run_on(device, config, tmp_path / "uninterrupted")
     monkeypatch.setattr("distcl.training.loop.SYNC_STEPS", 2)

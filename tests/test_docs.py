@@ -41,7 +41,7 @@ def accuracy(run):
 
 def test_the_readme(installed, tmp_path):
     assert str(ROOT) not in follow(
-        f"{sys.executable} -c 'import distcl.config as c; print(c.PRESETS)'", tmp_path, installed
+        f"{sys.executable} -c 'import distcl.settings.config as c; print(c.PRESETS)'", tmp_path, installed
     )
     assert "paper/seed-cifar100" in follow(blocks("README.md")[1], tmp_path, installed)
     assert accuracy(tmp_path / "runs/first") > 0.85 and "fecam-digits" in (tmp_path / "report.html").read_text()

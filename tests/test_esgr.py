@@ -5,15 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distcl
-from distcl import driver
-from distcl.config import load_config
 from distcl.data.split import Split
-from distcl.methods import workspace
-from distcl.methods.esgr.exemplars import herd
+from distcl.engine import driver
+from distcl.engine.metrics import class_figures
 from distcl.methods.esgr.replay import PooledTraining, new_portion, old_portion
+from distcl.methods.rehearsal.exemplars import herd
 from distcl.models import generators
-from distcl.reporting.metrics import class_figures
+from distcl.settings.config import load_config
 from distcl.store.checkpoints import section
+from distcl.store.run_folder import RunFolder
+from distcl.training import workspace
 from tests.helpers import CPU, digits, run, scenario, state_of, tiny, weights
 
 
@@ -60,7 +61,7 @@ def test_balance_v2_has_the_published_sizes(task, m, g, old_in_batch, steps, mon
     assert new_portion(config, 500, old) == (500, 500, g)
     labels = np.concatenate([np.arange(old).repeat(500), np.arange(old, old + 10).repeat(500 + g)])
     monkeypatch.setattr("distcl.training.supervised.ClassifierTraining.__init__", lambda *_: None)
-    loop = PooledTraining(CPU, (), old, Split(labels, labels))
+    loop = PooledTraining(CPU, (), Split(labels, labels), config.train, None, old + 10, None, 0, old)
     loop.key, loop.device, loop.config = (), CPU, config.train
     batches = loop.batches(0)
     assert (len(batches), len(batches[0].unique()), (labels[batches[0]] < old).sum()) == (steps, 128, old_in_batch)
@@ -116,7 +117,7 @@ def test_exemplars_are_real_images_within_the_budget(budget, selection, data, tm
 
     def learn_and_count(self, *arguments):
         learn(self, *arguments)
-        counts.append(sum(len(each["images"]) for each in section(self.state.model, "exemplars").values()))
+        counts.append(sum(len(each.images) for each in section(self.method.state, "exemplars").values()))
 
     monkeypatch.setattr(driver.Driver, "learn", learn_and_count)
     state = state_of(run(tiny("esgr", data, exemplars=budget, selection=selection), tmp_path))
@@ -147,10 +148,10 @@ def test_icarl_needs_an_exemplar_for_each_class_before_it_trains(data, tmp_path)
     assert not (tmp_path / "run").exists()
 
 
-def test_a_generator_is_written_once(data, tmp_path, monkeypatch):
-    write, names = driver.RunFolder.write, []
+def test_a_generator_is_written_once(data, every_checkpoint, tmp_path, monkeypatch):
+    write, names = RunFolder.write, []
     monkeypatch.setattr(
-        driver.RunFolder, "write", lambda self, name, content: (names.append(content), write(self, name, content))
+        RunFolder, "write", lambda self, name, content: (names.append(content), write(self, name, content))
     )
     stored = weights(run(tiny("esgr", data), tmp_path, "cluster.checkpoint_seconds=0"))
     assert [names.count(stored[f"generator {label}"]) for label in range(6)] == [1] * 6
@@ -159,9 +160,9 @@ def test_a_generator_is_written_once(data, tmp_path, monkeypatch):
 @pytest.mark.parametrize("keys", [{"balance": "v2"}, {"variant": "gens"}])
 def test_a_variant_can_borrow_generators(keys, data, reference, tmp_path, monkeypatch):
     reference("esgr")
-    own, train, jobs = run(tiny("esgr", data, **keys), tmp_path / "a"), workspace.Workspace.train, set()
+    own, train, jobs = run(tiny("esgr", data, **keys), tmp_path / "a"), workspace.Workspace._job, set()
     monkeypatch.setattr(
-        workspace.Workspace, "train", lambda self, name, *a, **k: jobs.add(name) or train(self, name, *a, **k)
+        workspace.Workspace, "_job", lambda self, name, *a, **k: jobs.add(name) or train(self, name, *a, **k)
     )
     config = tiny("esgr", data, generators_from=reference("esgr").path, **keys)
     assert weights(run(config, tmp_path / "b")) == weights(own)

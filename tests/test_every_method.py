@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import distcl
-from distcl import driver, launch
-from distcl.config import presets
 from distcl.data.scenarios import Plan
-from distcl.methods import METHODS
-from distcl.runtime.actors import ActorBackend
+from distcl.engine import driver, launch
 from distcl.runtime.pool import Pool
-from distcl.settings import ClusterConfig
+from distcl.runtime.ray_backend import ActorBackend
+from distcl.settings import ClusterConfig, registered_methods
+from distcl.settings.config import presets
 from distcl.store.checkpoints import Checkpoints
+from distcl.store.serialisation import encode
 from tests.helpers import digits, log_of, run, scenario, tiny, weights
 
-every_method = pytest.mark.parametrize("method", METHODS)
+every_method = pytest.mark.parametrize("method", registered_methods())
 
 
 class Stop(Exception):
@@ -63,12 +63,13 @@ def test_one_worker_gives_the_same_weights(method, data, reference, on_actors, t
 def test_a_killed_worker_changes_nothing(method, data, reference, on_actors, local_ray, tmp_path, monkeypatch):
     send, sent = on_actors.send, []
 
-    def send_and_kill(worker, request):
-        sent.append(worker)
-        if len(sent) == 6:
-            local_ray.kill(on_actors.actors[worker])
-            local_ray.wait([on_actors.actors[worker].pulse.remote()])
-        send(worker, request)
+    def send_and_kill(requests, together):
+        for worker in requests:
+            sent.append(worker)
+            if len(sent) == 6:
+                local_ray.kill(on_actors.actors[worker])
+                local_ray.wait([on_actors.actors[worker].pulse.remote()])
+        send(requests, together)
 
     monkeypatch.setattr(on_actors, "send", send_and_kill)
     assert weights(run(tiny(method, data), tmp_path, "cluster.checkpoint_seconds=0")) == weights(reference(method))
@@ -76,6 +77,7 @@ def test_a_killed_worker_changes_nothing(method, data, reference, on_actors, loc
 
 
 @every_method
+@pytest.mark.usefixtures("every_checkpoint")
 def test_a_run_stopped_again_and_again_resumes_to_the_same_result(method, data, reference, tmp_path, monkeypatch):
     save, saves, stops = Checkpoints.save, [], 0
 
@@ -103,7 +105,7 @@ def test_later_data_leaves_the_earlier_model_unchanged(method, data, tmp_path, m
 
     def learn_and_note(self, task, work):
         learn(self, task, work)
-        models.append({name: distcl.store.checkpoints.encode(tree) for name, tree in self.state.model.items()})
+        models.append({name: encode(tree) for name, tree in self.method.state.items()})
 
     def read_and_spoil(self, *arguments):
         found = read(self, *arguments)
@@ -119,7 +121,7 @@ def test_later_data_leaves_the_earlier_model_unchanged(method, data, tmp_path, m
     assert models[2] != models[5]
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("joint", "kcema")])
+@pytest.mark.parametrize("method", [name for name in registered_methods() if name not in ("joint", "kcema")])
 def test_an_update_equals_learning_the_task_in_the_first_run(method, reference, tmp_path):
     images, labels = digits()
     np.savez(tmp_path / "old.npz", x=images[labels < 4], y=labels[labels < 4])
@@ -155,7 +157,7 @@ def test_odd_classes_give_finite_results(method, tmp_path):
 @every_method
 def test_the_stored_model_answers_as_the_run_did(method, data, reference):
     result = reference(method)
-    model, config = distcl.load(result), distcl.config.load_config(tiny(method, data))
+    model, config = distcl.load(result), distcl.settings.config.load_config(tiny(method, data))
     confusion = np.zeros((6, 6), int)
     for task, split in enumerate(scenario(data, 3, config.scenario.kind).test):
         predictions = model.predict(split.images[:, 0], task if config.scenario.task_ids else None)
@@ -165,5 +167,5 @@ def test_the_stored_model_answers_as_the_run_did(method, data, reference):
 
 @every_method
 def test_a_name_alone_is_a_config_and_there_is_a_digits_preset(method):
-    assert distcl.config.load_config({"method": {"name": method}}).data.source == "digits"
-    assert distcl.config.load_config(presets()[f"{method}-digits"]).method.name == method
+    assert distcl.settings.config.load_config({"method": {"name": method}}).data.source == "digits"
+    assert distcl.settings.config.load_config(presets()[f"{method}-digits"]).method.name == method

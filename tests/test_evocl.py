@@ -6,18 +6,19 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch.nn import functional as F
 
 import distcl
-from distcl.arrays import weights_of
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
+from distcl.common.arrays import weights_of
+from distcl.common.randomness import numpy_rng
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
 from distcl.methods.evocl import evolution, probes
 from distcl.methods.evocl.config import ProbeConfig
 from distcl.methods.evocl.individual import FirstTask, Individual
-from distcl.methods.evocl.objective import Problem
+from distcl.methods.evocl.objective import Buffer, Problem
 from distcl.methods.evocl.space import SHRINKAGE, discriminants
 from distcl.methods.evocl.truncation import TruncationPopulation
 from distcl.models.backbones import Architecture
 from distcl.models.linear import fit_drift, fit_head
-from distcl.randomness import numpy_rng
+from distcl.settings.config import load_config
 from tests.helpers import CPU, digits, needs_data, run, state_of, tiny, weights
 
 TRUNCATION = {"selection": "truncation", "parents": 4}
@@ -32,7 +33,7 @@ def population(**keys):
     )
     architecture = Architecture.of(config, Inputs((1, 8, 8), (0.0,), (1.0,)))
     data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
-    buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
+    buffer = Buffer(rng.standard_normal((30, config.latent), np.float32), np.arange(30) % 3)
     previous = Individual(architecture, 3)
     if config.inserts:  # the ViT's own weights, and an insert that has left the identity
         for values in previous.extractor.state_dict().values():
@@ -40,9 +41,9 @@ def population(**keys):
     problem = Problem(config, architecture, weights_of(previous), buffer, images=50, old_probes=60)
     unit = TruncationPopulation(CPU, (0, 1), problem, data)
     extractor = {name: value for name, value in problem.previous.items() if name.startswith("extractor")}
-    unit.restore(unit.around(weights_of(Individual(architecture, 5, config.adapter_width)) | extractor))
+    unit.restore(unit.first_snapshot(weights_of(Individual(architecture, 5, config.adapter_width)) | extractor))
     unit.select(0, list(range(4, 8)))  # so that the parents differ
-    return unit, Individual.of(architecture, problem.previous, CPU)
+    return unit, Individual.of(CPU, architecture, problem.previous)
 
 
 def child(unit, generation, number):
@@ -74,7 +75,7 @@ def test_fast_scores_equal_building_each_child_and_running_it(keys):
     batch, fast = unit.objective.batch(numpy_rng(0, 1, "batch", 1)), unit.score(range(18), 1)
     size, plain = len(batch.images), []
     for number in range(18):
-        individual = Individual.of(unit.architecture, child(unit, 1, number), CPU)
+        individual = Individual.of(CPU, unit.architecture, child(unit, 1, number))
         features = individual.features(batch.images)
         logits = individual.head(torch.cat([features, individual.adapt(batch.previous.T[size:])]))
         entropy = F.cross_entropy(logits, batch.labels, reduction="none") / len(logits)
@@ -138,11 +139,11 @@ def test_steering_directions_are_ridge_regression(images):
 
 def test_mirrored_probes_have_the_exact_mean_and_jitter_adds_its_share_of_variance():
     images = (torch.randn(4000, 16) @ torch.randn(16, 16)).view(-1, 1, 4, 4)
-    mixture = probes.describe(images, 1, 2)
-    rest = probes.describe_rest(left := probes.residues(images, mixture), None, 16)
+    mixture = probes.fit_mixture(images, 1, 2)
+    rest = probes.fit_shared_variation(left := probes.residues(images, mixture), None, 16)
     config = ProbeConfig(shared_rank=16, jitter=0.5, mirrored=True)
     drawn = probes.draw(mixture, rest, 40000, config, np.random.default_rng(0), CPU).flatten(1)
-    np.testing.assert_allclose(drawn.mean(0), mixture[0]["mean"].flatten(), atol=1e-4)
+    np.testing.assert_allclose(drawn.mean(0), mixture[0].mean.flatten(), atol=1e-4)
     expected = images.flatten(1).T.cov() + 0.5 * left.var(0).mean() * torch.eye(16)
     assert (drawn.T.cov() - expected).norm() < 0.04 * expected.norm()
 
@@ -152,13 +153,13 @@ def test_rotations_are_classes_of_their_own_in_the_first_task_alone():
     data = Split(images[:, None], labels)
     keys = {"rotations": True, "temperature": 0.125, "widths": [64], "train": {"epochs": 40, "batch_size": 16}}
     config = load_config(tiny("evocl", "digits", **keys)).method
-    architecture = Architecture.of(config, Inputs.measure(data.images))
+    architecture = Architecture.of(config, data.measure())
     training = FirstTask(CPU, (0, 0, "first task"), data, config, architecture, 3, {})
     training.finish()
     for turns in range(4):
         turned = torch.tensor(np.rot90(data.images, turns, (2, 3)) / 255).float()
         assert np.mean(training.model(turned).argmax(1).numpy() == labels + 3 * turns) > 0.85
-    upright, kept = torch.tensor(data.images) / 255, Individual.of(architecture, training.result(), CPU)
+    upright, kept = torch.tensor(data.images) / 255, Individual.of(CPU, architecture, training.result())
     torch.testing.assert_close(kept(upright), 8 * training.model(upright)[:, :3])
 
 
@@ -174,7 +175,7 @@ def test_an_evolved_first_task_learns_without_a_gradient(keys, data, tmp_path, m
 def test_probes_have_their_class_s_mean_and_main_axes():
     images = (0.5 + torch.randn(4000, 2) @ torch.randn(2, 16) * 0.03).view(-1, 1, 4, 4)
     drawn = probes.draw(
-        probes.describe(images, 1, 2), None, 20000, ProbeConfig(), np.random.default_rng(0), CPU
+        probes.fit_mixture(images, 1, 2), None, 20000, ProbeConfig(), np.random.default_rng(0), CPU
     ).flatten(1)
     np.testing.assert_allclose(drawn.mean(0), images.flatten(1).mean(0), atol=3e-3)
     np.testing.assert_allclose(drawn.T.cov(), probes.SPREAD**2 * images.flatten(1).T.cov(), atol=4e-4)
@@ -214,10 +215,10 @@ def test_every_layer_of_the_extractor_changes_unless_frozen(keys, changes, data,
 
 
 @pytest.mark.parametrize("keys", [{}, TRUNCATION, TRUNCATION | {"mutation": UNSTEERED}])
-def test_resuming_after_a_snapshot(keys, data, tmp_path, monkeypatch):
-    whole, advance = run(tiny("evocl", data, **keys), tmp_path / "a"), evolution.advance
+def test_resuming_after_a_snapshot(keys, data, every_checkpoint, tmp_path, monkeypatch):
+    whole, advance = run(tiny("evocl", data, **keys), tmp_path / "a"), evolution.Search.advance
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(evolution, "advance", lambda *a: 1 / 0 if a[2] == 8 else advance(*a))
+        patch.setattr(evolution.Search, "advance", lambda *a: 1 / 0 if a[1] == 8 else advance(*a))
         run(tiny("evocl", data, **keys), tmp_path / "b", "cluster.checkpoint_seconds=0")
     assert weights(distcl.resume(tmp_path / "b", progress=False)) == weights(whole)
 

@@ -11,19 +11,18 @@ import torch
 from torch.nn import functional as F
 
 import distcl
-from distcl.arrays import to_numpy
-from distcl.config import load_config, presets
-from distcl.data.split import Inputs, Split
+from distcl.data.inputs import Inputs
 from distcl.errors import DistclError, InputError
 from distcl.methods.base import create_method
 from distcl.methods.baselines import fecam
-from distcl.methods.footprint import Footprint
+from distcl.methods.shared.footprint import Footprint
 from distcl.models import linear
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import Classifier
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.pool import Pool
-from distcl.settings import METHODS
+from distcl.settings import registered_methods
+from distcl.settings.config import load_config, presets
 from tests.helpers import CPU, ROOT, digits, run, tiny
 
 GIB = 2**30
@@ -32,12 +31,12 @@ DIGITS = Inputs((1, 8, 8), (0.0,), (1.0,))
 
 @pytest.fixture(autouse=True)
 def _eight_gib(monkeypatch):
-    monkeypatch.setattr("distcl.memory.available", lambda: 8 * GIB)
+    monkeypatch.setattr("distcl.common.memory.available", lambda: 8 * GIB)
 
 
 def method_of(preset, *keys, shape=DIGITS.shape):
     config = load_config(preset, [f"method.{key}" for key in keys]).method
-    return create_method(config, Inputs(shape, (0.0,), (1.0,)), Pool(InlineBackend(CPU)))
+    return create_method(config, Inputs(shape, (0.0,), (1.0,)), Pool(InlineBackend(CPU)), {}, [])
 
 
 def check(name, *keys, shape=DIGITS.shape, classes=10, images=300, here=True, new_classes=2):
@@ -46,7 +45,9 @@ def check(name, *keys, shape=DIGITS.shape, classes=10, images=300, here=True, ne
 
 @pytest.mark.parametrize("here", [True, False])
 @pytest.mark.parametrize("latent", [10**7, 10**18, 10**30, 10**400], ids=["1e7", "1e18", "1e30", "1e400"])
-@pytest.mark.parametrize("name", [name for name, config in METHODS.items() if "latent" in config.model_fields])
+@pytest.mark.parametrize(
+    "name", [name for name, config in registered_methods().items() if "latent" in config.model_fields]
+)
 def test_a_huge_latent_is_refused(name, latent, here):
     with pytest.raises(InputError, match=r"method\.latent"):
         check(name, f"latent={latent}", here=here)
@@ -134,11 +135,12 @@ def test_every_preset_fits_and_no_random_stream_moves():
 def test_the_check_does_not_import_torch_s_compiler():
     script = """
 import sys
-from distcl.config import load_config
-from distcl.data.split import Inputs
+from distcl.settings.config import load_config
+from distcl.data.inputs import Inputs
 from distcl.methods.base import create_method
 for preset in ("paper/seed-cifar100", "paper/esgr-dogs", "evocl-digits"):
-    create_method(load_config(preset).method, Inputs((3, 32, 32), (0.0,), (1.0,)), None).check_memory(10, 100, True)
+    inputs = Inputs((3, 32, 32), (0.0,), (1.0,))
+    create_method(load_config(preset).method, inputs, None, {}, []).check_memory(10, 100, True)
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
@@ -219,12 +221,12 @@ def test_fecam_does_not_depend_on_its_blocks(monkeypatch):
     features = torch.rand(len(labels), 6)
 
     def scores():
-        memory = to_numpy(fecam.FecamReadout(CPU, config, {}).fit(features, labels, 30, ()))
-        return fecam.FecamReadout(CPU, config, memory).score(Split.of(features.numpy()))
+        return fecam.FecamReadout(CPU, config, fecam.FecamFitter(CPU, config, None).fit(features, labels, 30, ()))(
+            features
+        )
 
     whole = scores()
     monkeypatch.setattr(fecam, "BLOCK_VALUES", 100)
-    monkeypatch.setattr(fecam, "MIN_ROWS", 7)
     np.testing.assert_allclose(scores(), whole, atol=1e-3)
 
 

@@ -11,8 +11,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from distcl.methods.baselines import dsal, fecam, fetril
-from distcl.methods.esgr import icarl
+from distcl.methods.baselines import dsal, fecam, fetril, icarl
 from tests.helpers import run
 
 SEEDS = (0, 1, 2)
@@ -126,17 +125,17 @@ def test_fecam_s_covariances_keep_old_classes_better_than_their_means_alone(accu
 
 
 def test_dsal_s_gram_matrices_keep_old_classes(accuracy, monkeypatch):
-    fit = dsal.DsalReadout.fit
+    fit = dsal.DsalFitter.fit
 
     def fit_and_drop_the_gram_matrices(self, *arguments):
-        memory = fit(self, *arguments)
-        for stream in ("main", "second"):
-            memory[stream]["gram"] = self.config.ridge * torch.eye(self.config.expansion, dtype=torch.float64)
-        return memory
+        streams = fit(self, *arguments)
+        for stream in (streams.main, streams.second):
+            stream.gram[:] = self.config.ridge * torch.eye(self.config.expansion)
+        return streams
 
     method = {"name": "dsal", "train": training(10), "expansion": 256}
     whole = accuracy(THREE_TASKS, method)
-    monkeypatch.setattr(dsal.DsalReadout, "fit", fit_and_drop_the_gram_matrices)
+    monkeypatch.setattr(dsal.DsalFitter, "fit", fit_and_drop_the_gram_matrices)
     without_gram_matrices = accuracy(THREE_TASKS, method)
     assert whole.old > without_gram_matrices.old + 0.3
     assert whole.new > 0.8

@@ -88,7 +88,7 @@ def test_without_held_out_images_every_figure_is_null(tasks, tmp_path):
 
 
 def test_a_named_data_set_keeps_the_splits_of_release_0_1_0():
-    assert [scenario("digits", 5, seed=seed).fingerprint[:16] for seed in (0, 1)] == [
+    assert [scenario("digits", 5, seed=seed).fingerprint.of_pixels()[:16] for seed in (0, 1)] == [
         "6f729002136baaa8",
         "6022aeb91aaddc67",
     ]

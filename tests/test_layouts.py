@@ -241,7 +241,7 @@ FORMS = {
 def test_every_form_gives_the_same_scenario(form, tmp_path):
     (tmp_path / "form").mkdir()
     clean = scenario(write_folders(tmp_path / "clean", IMAGES, LABELS))
-    assert scenario(FORMS[form](tmp_path / "form")).fingerprint == clean.fingerprint
+    assert scenario(FORMS[form](tmp_path / "form")).fingerprint.of_pixels() == clean.fingerprint.of_pixels()
 
 
 def spoil(folder, name, content):

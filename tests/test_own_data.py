@@ -13,11 +13,14 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import distcl
-from distcl.arrays import arrays_in, to_torch
-from distcl.data.split import Inputs
+from distcl.common.arrays import tensors_of
+from distcl.data.inputs import Inputs
 from distcl.methods.evocl.individual import Individual
 from distcl.models import pretrained
 from distcl.models.backbones import Architecture, InnerInsert
+from distcl.models.embedder import Embedder, embedding_network
+from distcl.models.trunk import Trunk
+from distcl.store.serialisation import arrays_in
 from tests.helpers import CPU, HEADLINE, cli, digits, run, state_of, tiny, weights, write_folders
 
 IMAGES, LABELS = digits()
@@ -68,15 +71,15 @@ def test_kcema_takes_more_images_of_its_classes(data, reference, tmp_path):
 
 
 def test_each_image_is_embedded_once_even_if_the_run_is_stopped(data, trunk, tmp_path, monkeypatch):
-    embed, counts = pretrained.Embedder.embed, []
+    embed, counts = Embedder.embed, []
 
     def counting(self, images):
         counts.append(len(images))
         return embed(self, images)
 
-    monkeypatch.setattr(pretrained.Embedder, "embed", counting)
+    monkeypatch.setattr(Embedder, "embed", counting)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("distcl.driver.Driver.learn", None)
+        patch.setattr("distcl.engine.driver.Driver.learn", None)
         run(tiny("seed", data, backbone="mlp", finetune={"epochs": 1}, train={"epochs": 20}), tmp_path, *trunk)
     assert distcl.resume(tmp_path, progress=False).summary["final_accuracy"] > 0.4
     assert sum(counts) == len(IMAGES)
@@ -89,16 +92,16 @@ def test_the_inserted_mlp_starts_as_the_vit_itself_and_alone_evolves(data, tmp_p
     state = state_of(run(config, tmp_path / "run", "data.image_size=16"))
     tree, images = state["network/trunk"], torch.rand(3, 3, 16, 16)
     architecture = Architecture(Inputs((192, 1, 1), (0,), (1,)), "insert", (4,), 192)
-    extractor = Individual.of(architecture, state["network"], CPU).extractor
-    cut, whole = pretrained.Trunk(tree)(images), pretrained.Trunk(tree | {"insert": False})(images).flatten(1)
+    extractor = Individual.of(CPU, architecture, state["network"]).extractor
+    uncut = embedding_network(Trunk(**tree | {"insert": False}))
+    cut, whole = embedding_network(Trunk(**tree))(images), uncut(images).flatten(1)
     torch.testing.assert_close(extractor[2](cut.flatten(1)), whole, atol=1e-4, rtol=1e-4)
     assert not extractor(cut).allclose(whole)
 
     inner = InnerInsert(192, 4)
-    inner.load_state_dict(to_torch(pretrained.last_feed_forward(tree), CPU), strict=False)
-    without_final_norm = pretrained.Trunk(tree | {"insert": False})
-    without_final_norm.network.norm = torch.nn.Identity()
-    torch.testing.assert_close(inner(cut.flatten(1)), without_final_norm(images).flatten(1), atol=1e-4, rtol=1e-4)
+    inner.load_state_dict(tensors_of(pretrained.last_feed_forward(Trunk(**tree))), strict=False)
+    uncut[1].network.norm = torch.nn.Identity()
+    torch.testing.assert_close(inner(cut.flatten(1)), uncut(images).flatten(1), atol=1e-4, rtol=1e-4)
 
 
 def test_predict_goes_on_past_an_unreadable_file_and_keeps_names_as_text(photos, tmp_path):

@@ -89,7 +89,9 @@ def test_lab_is_read_for_a_grey_model():
 
 
 def test_transparent_images_are_as_on_white(inputs):
-    assert scenario(inputs / "transparent").fingerprint == scenario(inputs / "clean").fingerprint
+    assert (
+        scenario(inputs / "transparent").fingerprint.of_pixels() == scenario(inputs / "clean").fingerprint.of_pixels()
+    )
     palette = Image.fromarray(MASK).convert("P")
     palette.putpalette([0, 0, 0, 0, 0, 0])
     for kind in ("PNG", "GIF"):

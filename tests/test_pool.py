@@ -9,9 +9,11 @@ import pytest
 import yaml
 
 import distcl
+from distcl.runtime import ray_backend
 from distcl.runtime.capacity import Capacity, promised
 from distcl.runtime.connect import open_pool
 from distcl.runtime.local import quiet
+from distcl.runtime.pool import gather
 from distcl.settings import ClusterConfig
 from tests.helpers import ROOT
 
@@ -61,7 +63,7 @@ def cluster():
 @pytest.mark.parametrize(("share", "units", "devices"), [("auto", 100, 4), ("auto", 2, 2), (0.5, 4, None)])
 def test_workers_get_their_own_gpu_on_all_nodes(share, units, devices, cluster):
     with open_pool(ClusterConfig(gpus_per_worker=share), units) as pool:
-        places = pool.host(Probe).map("where", range(pool.size))
+        places = pool.host(Probe).map(Probe.where, range(pool.size))
     assert len(places) == min(units, 4) and {place[2] for place in places} == {"cuda"}
     assert len({place[0] for place in places}) == 2
     assert len({place[:2] for place in places}) == (devices or 2)
@@ -69,21 +71,39 @@ def test_workers_get_their_own_gpu_on_all_nodes(share, units, devices, cluster):
 
 def test_faults_and_errors(cluster, tmp_path):
     with open_pool(ClusterConfig(workers=2, gpus_per_worker=0, silence_seconds=2), 2) as pool:
-        unit, home = pool.host(Probe), pool.host(Probe, name="expert")
-        unit.tell("add", 5)
-        assert unit.map("read", [4, 4]) == [5, 5] and pool.backend.workers in ([0, 1], [1, 0])  # busy is not frozen
-        assert len({home.call("where").result() for _ in range(5)}) == 1
+        unit, home = pool.host(Probe), pool.host(Probe).placed("expert")
+        unit.tell(Probe.add, 5)
+        assert unit.map(Probe.read, [4, 4]) == [5, 5] and pool.backend.workers in ([0, 1], [1, 0])  # busy is not frozen
+        assert len({home.call(Probe.where).result() for _ in range(5)}) == 1
 
-        os.kill(unit.map("where", range(2))[0][3], signal.SIGSTOP)
-        unit.tell("add", 2)
-        assert unit.map("read", [0, 0]) == [7, 7]
+        os.kill(unit.map(Probe.where, range(2))[0][3], signal.SIGSTOP)
+        unit.tell(Probe.add, 2)
+        assert unit.map(Probe.read, [0, 0]) == [7, 7]
         while pool.size < 2:  # its replacement is taken up
-            unit.map("read", [0.2])
-        assert unit.map("read", [0, 0]) == [7, 7]
+            unit.map(Probe.read, [0.2])
+        assert unit.map(Probe.read, [0, 0]) == [7, 7]
 
         with pytest.raises(distcl.DistclError, match=r"(?s)in fail.*KeyError"):
-            unit.call("fail", tmp_path / "calls").result()
+            unit.call(Probe.fail, tmp_path / "calls").result()
         assert (tmp_path / "calls").read_text() == "x"
+
+
+def test_relayed_calls_take_effect_once_whichever_worker_is_lost(cluster, monkeypatch):
+    monkeypatch.setattr(ray_backend, "RELAY_FROM", 2)
+    with open_pool(ClusterConfig(workers=4, gpus_per_worker=0), 4) as pool:
+        unit, relays = pool.host(Probe), []
+        for round, position in enumerate([0, 1], 1):  # of two groups of two, the first relays for the second
+            while pool.size < 4:
+                unit.map(Probe.read, [0.2])
+            pids = [place[3] for place in unit.map(Probe.where, range(4))]
+            unit.tell(Probe.add, 5)
+            futures = [unit.call(Probe.read, 2) for _ in range(4)]
+            pool.scheduler.advance()
+            relays.append([sorted(pending.group) for pending in pool.backend._pending.values()])
+            victim = pool.backend.actors[relays[-1][0][position]]
+            sys.modules["ray"].kill(victim)
+            assert gather(futures) == [5 * round] * 4 and len(set(pids)) == 4
+    assert relays[0] == [[0, 1], [2, 3]]
 
 
 def test_a_request_that_is_not_met_ends_in_a_message(cluster):
@@ -125,4 +145,4 @@ def test_the_kuberay_job_asks_for_what_its_cluster_can_give():
     spec = yaml.safe_load((ROOT / "cluster/kuberay.yaml").read_text())["spec"]
     _, _, preset, *changes = spec["entrypoint"].split(" --")[0].split()
     most = spec["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"]
-    assert distcl.config.load_config(preset, changes).cluster.workers == most
+    assert distcl.settings.config.load_config(preset, changes).cluster.workers == most

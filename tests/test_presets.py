@@ -5,8 +5,8 @@ import pytest
 import timm
 from safetensors.torch import save_file
 
-from distcl.config import load_config, presets
-from distcl.parsing import flatten
+from distcl.settings.config import load_config, presets
+from distcl.settings.parsing import flatten
 from tests.helpers import run
 
 SHORT = {"train.epochs": 1, "finetune.epochs": 1, "epochs": 1, "generator.iterations": 1, "generator.critic_steps": 1}
@@ -16,7 +16,7 @@ SHORT |= {"experts": 1, "batch_size": 8}
 
 @pytest.mark.parametrize("name", [name for name in presets() if name.startswith("paper/")])
 def test_a_published_preset_takes_a_few_steps(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("distcl.methods.esgr.gan.SAMPLE_BATCH", 4)
+    monkeypatch.setattr("distcl.methods.rehearsal.gan.SAMPLE_BATCH", 4)
     monkeypatch.setattr("distcl.methods.esgr.method.SHOWN", 1)
     keys, shape = dict(flatten(load_config(name).method.model_dump())), (28, 28) if "mnist" in name else (32, 32, 3)
     np.savez(

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import distcl
-from distcl.store.folder import RunFolder
 from distcl.store.migrations import upgrade_summary
+from distcl.store.run_folder import RunFolder
 from tests.helpers import log_of, state_of, update, weights
 from tests.released.inputs import write_inputs
 

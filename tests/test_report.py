@@ -8,8 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distcl
-from distcl.methods import METHODS
 from distcl.reporting.plots import metric_chart
+from distcl.settings import registered_methods
 from tests.helpers import HEADLINE, digits, run, tiny
 
 NASTY = '<b>&"é'
@@ -26,14 +26,14 @@ def test_a_run_s_page_stands_alone_and_shows_its_method(method, tmp_path):
     assert f"task ids {'given' if method == 'cleas' else 'withheld'}" in page
     assert "<b>" not in page and "&lt;b&gt;&amp;&#34;é" in page and "<script" not in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert page.count("image/svg+xml") == 2 + len(METHODS[method].charts)
+    assert page.count("image/svg+xml") == 2 + len(registered_methods()[method].charts)
     assert page.count("image/png") == 6 * (method == "esgr")
 
 
 def test_losses_of_different_sizes_all_show():
     losses = {"current": 0.1, "past": 0.0, "mse": 1e-4}
     rows = [(1, "evolution", name, step, value) for name, value in losses.items() for step in range(3)]
-    svg = metric_chart(METHODS["evocl"].charts[0], rows)
+    svg = metric_chart(registered_methods()["evocl"].charts[0], rows)
     assert {"0.0001", "0.001", "0.01", "0.1"} <= set(re.findall(">([^<]*)</text>", svg)) and "$" not in svg
 
 
@@ -107,8 +107,8 @@ def test_labels_stay_text_in_every_format(reference):
         [distcl.api.Entry(entry.config, entry.summary, label) for label in ["=a_$1$|<b>%"]]
     )
     assert list(csv.DictReader(comparison.csv().splitlines()))[0]["run"] == "'=a_$1$|<b>%"  # noqa: RUF015
-    assert r"| =a\_$1$\|\<b\>% |" in comparison.markdown()
-    assert r"=a\_\$1\$\textbar{}\textless{}b\textgreater{}\% &" in comparison.latex()
+    assert r"| =a\_$1$\|\<b\>% " in comparison.markdown()
+    assert r"=a\_\$1\$\textbar{}\textless{}b\textgreater{}\% " in comparison.latex()
     assert b"<b>" not in comparison.render(".html")
 
 

@@ -7,17 +7,16 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.distributions import MultivariateNormal, kl_divergence
 
-from distcl.arrays import weights_of
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
-from distcl.methods.seed import expert
+from distcl.common.randomness import numpy_rng
+from distcl.data.inputs import Inputs
 from distcl.methods.seed.method import Seed, vote
-from distcl.methods.workspace import Workspace
+from distcl.methods.shared import predictor
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import fold_batch_norm
-from distcl.models.gaussians import Gaussians, Scorer
-from distcl.randomness import numpy_rng
-from tests.helpers import CPU, log_of, run, state_of, tiny, weights
+from distcl.models.gaussians import Gaussians, LogLikelihoods
+from distcl.settings.config import load_config
+from distcl.training.workspace import Workspace
+from tests.helpers import log_of, run, scenario, state_of, tiny, weights
 
 
 def random_gaussians(size, classes, seed):
@@ -40,7 +39,7 @@ def test_folding_batch_norm_changes_no_feature():
 def test_log_likelihoods_agree_with_scipy(size, classes, seed):
     gaussians, features = random_gaussians(size, classes, seed)
     expected = [stats.multivariate_normal(m, c).logpdf(features) for m, c in zip(*gaussians)]
-    np.testing.assert_allclose(Scorer(gaussians)(features), np.array(expected).T, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(LogLikelihoods(gaussians)(features), np.array(expected).T, rtol=1e-3, atol=1e-3)
 
 
 @given(st.integers(1, 12), st.integers(2, 5), st.integers(0, 100))
@@ -124,12 +123,12 @@ def test_shared_stages_are_stored_once_and_never_change(data, reference, tmp_pat
     assert size and last.summary["parameters"] == reference("seed").summary["parameters"] - size
 
 
-def test_features_are_extracted_once(monkeypatch):
-    config = load_config(tiny("seed", "digits")).method
-    blueprint = expert.Blueprint(config, Architecture.of(config, Inputs((1, 8, 8), (0.5,), (0.3,))))
-    unit = expert.Expert(CPU, blueprint, {}, weights_of(blueprint.build({})))
-    images = Split(np.random.default_rng(0).integers(0, 256, (20, 1, 8, 8), np.uint8), np.arange(20) % 2)
-    unit.know(unit.study(images, False, False)["gaussians"])
-    first = unit.log_likelihoods(images)
-    monkeypatch.setattr(expert, "infer", None)
-    np.testing.assert_array_equal(unit.log_likelihoods(images), first)
+@pytest.mark.parametrize(("method", "passes"), [("seed", 3), ("fecam", 1)])
+def test_a_network_that_stays_sees_each_test_image_once(method, passes, data, tmp_path, monkeypatch):
+    """SEED has two experts, and fine-tunes one. Task ids keep each task's images in a batch of their own."""
+    infer, seen = predictor.infer, []
+    monkeypatch.setattr(predictor, "infer", lambda *arguments: seen.append(arguments[1]) or infer(*arguments))
+    run(tiny(method, data), tmp_path, "scenario.kind=task")
+    first, second, _ = scenario(data, 3, "task").test
+    assert sum(np.array_equal(images, second.images) for images in seen) == passes
+    assert sum(np.array_equal(images, first.images) for images in seen) <= 2

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import distcl
-from distcl.reporting.metrics import accuracy_figures
+from distcl.engine.metrics import accuracy_figures
 from distcl.store import lease
 from distcl.store.checkpoints import Checkpoints
-from distcl.store.folder import RunFolder
 from distcl.store.migrations import FORMAT
+from distcl.store.run_folder import RunFolder
+from tests import test_large_data
 from tests.helpers import ROOT, digits, needs_namespaces, run, tiny, weights
 
 
@@ -101,7 +102,7 @@ def test_a_lease_admits_one_writer_and_outlives_a_dead_one(monkeypatch):
     assert file == [b""]
 
 
-def through_s3(data, local):
+def through_s3(data, local, scratch):
     """Kills a run in a bucket, resumes it, updates it, and sweeps beside it."""
     from moto.server import ThreadedMotoServer
     from pyarrow import fs
@@ -123,13 +124,14 @@ def through_s3(data, local):
     assert len(distcl.load(distcl.update("s3://bucket/run", data, out="s3://bucket/more", progress=False)).classes) == 6
     assert not distcl.sweep("fecam-digits", ["cluster.workers=0"], out="s3://bucket/sweep", progress=False).failures
     assert len(distcl.report(["s3://bucket/sweep", "s3://bucket/run"]).rows) == 2
+    test_large_data.through_s3(Path(scratch))
 
 
 @needs_namespaces
-def test_a_run_lives_in_an_object_store(data, reference):
+def test_a_run_lives_in_an_object_store(data, reference, tmp_path):
     keys = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_DEFAULT_REGION": "us-east-1"}
     keys |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "*"}
     code = "import sys, tests.test_store as t; t.through_s3(*sys.argv[1:])"
-    command = [ROOT / "tests/bin/sealed", sys.executable, "-c", code, data, reference("finetune").path]
+    command = [ROOT / "tests/bin/sealed", sys.executable, "-c", code, data, reference("finetune").path, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | keys)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import distcl
-from distcl.models.pretrained import Trunk
+from distcl.models.pretrained import TimmTrunk
+from distcl.models.trunk import Trunk
 from distcl.store.checkpoints import Checkpoints
 from tests.helpers import cli, digits, learn, run, state_of, tiny, update, weights
 
@@ -148,7 +149,7 @@ def in_place(data, tmp_path, monkeypatch):
     return tiny("fecam", data) | {"method": {"name": "in_place:Means"}}
 
 
-def test_a_method_that_changes_its_state_in_place_is_stored_as_it_was_tested(in_place, monkeypatch):
+def test_a_method_that_changes_its_state_in_place_is_stored_as_it_was_tested(in_place, every_checkpoint, monkeypatch):
     result = run(in_place, "whole", "data.source=digits")
     assert distcl.evaluate(result, "digits", trust_code=True)["accuracy"] == result.summary["final_accuracy"] > 0.8
 
@@ -192,7 +193,7 @@ def test_somebody_s_run_imports_nothing_without_trust(in_place, data, tmp_path):
 def test_a_dotted_key_cannot_hide_the_code(reference, tmp_path, monkeypatch):
     run = shutil.copytree(reference("fecam"), tmp_path / "run", ignore=shutil.ignore_patterns("*.json"))
     (run / "config.yaml").write_text("method: {name: 'hidden:X'}\nmethod.name: fecam")
-    monkeypatch.setattr("distcl.config.import_own", None)
+    monkeypatch.setattr("distcl.settings.config.import_own", None)
     with pytest.raises(distcl.InputError, match="--trust-code"):
         distcl.resume(run)
 
@@ -229,4 +230,4 @@ def test_a_stored_trunk_cannot_make_timm_fetch_anything(change, inputs, trunk, t
     stored = state_of(run("photos", tmp_path, f"data.source={inputs / 'clean'}", *trunk))["network/trunk"]
     monkeypatch.setattr("timm.create_model", None)
     with pytest.raises(distcl.InputError, match="not a plain model"):
-        Trunk(stored | change)
+        TimmTrunk(Trunk(**stored | change))

@@ -1,15 +1,15 @@
 import pytest
 
 import distcl
-from distcl.config import load_config
-from distcl.settings import METHODS
-from distcl.sweeps import expand
+from distcl.engine.sweeps import expand
+from distcl.settings import registered_methods
+from distcl.settings.config import load_config
 from tests.helpers import cli
 
 
 def test_a_pattern_sweeps_every_class_incremental_method_on_one_backbone():
     methods = [member.config.method for member in expand(["compare/*"], [])]
-    assert {method.name for method in methods} == set(METHODS) - {"cleas", "kcema"}
+    assert {method.name for method in methods} == set(registered_methods()) - {"cleas", "kcema"}
     assert len({(method.backbone, *method.widths, method.latent) for method in methods}) == 1
     assert load_config("compare/evocl") == load_config("evocl-mnist")
 

@@ -8,20 +8,22 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from distcl.arrays import weights_of
-from distcl.config import load_config
-from distcl.data.split import Inputs, Split
+from distcl.common.arrays import weights_of
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
 from distcl.errors import DistclError, InputError
 from distcl.methods.evocl import evolution
 from distcl.methods.evocl.families import orthogonal_signs, plan_chunks, plan_families, share_out
 from distcl.methods.evocl.individual import Individual
-from distcl.methods.evocl.objective import Problem
-from distcl.methods.evocl.weighted import WeightedPopulation
+from distcl.methods.evocl.objective import Buffer, Problem
+from distcl.methods.evocl.weighted import WeightedPopulation, WeightedSnapshot
 from distcl.models.backbones import Architecture
 from distcl.runtime.connect import inline_pool
 from distcl.runtime.pool import Pool
 from distcl.runtime.worker import Worker
 from distcl.settings import ClusterConfig
+from distcl.settings.config import load_config
+from distcl.training.workspace import Workspace
 from tests.helpers import CPU, run, state_of, tiny
 
 NETWORKS = {
@@ -113,7 +115,7 @@ def arguments(**keys):
     config, rng = load_config(tiny("evocl", "digits", **keys)).method, np.random.default_rng(0)
     architecture = Architecture.of(config, Inputs((1, 8, 8), (0.5,), (0.3,)))
     data = Split(rng.integers(0, 256, (150, 1, 8, 8), np.uint8), np.r_[rng.integers(3, 5, 50), np.arange(100) // 20])
-    buffer = {"features": rng.standard_normal((30, config.latent), np.float32), "labels": np.arange(30) % 3}
+    buffer = Buffer(rng.standard_normal((30, config.latent), np.float32), np.arange(30) % 3)
     problem = Problem(config, architecture, weights_of(Individual(architecture, 3)), buffer, images=50, old_probes=60)
     start = Individual(architecture, 5, config.adapter_width)
     if config.adapter_width:
@@ -126,12 +128,12 @@ def estimate_and_gradient(**keys):
     given, start = arguments(**keys)
     population = WeightedPopulation(CPU, *given)
     config, architecture = population.config, population.architecture
-    population.restore(population.around(start))
+    population.restore(population.first_snapshot(start))
     scores = population.score(0, 1, 0)
     batches = [trace.batch for trace in population._generation(0).traces]
     population.select(0, scores.changes[scores.children.argsort()])
 
-    network = Individual.of(architecture, start, CPU).requires_grad_()
+    network = Individual.of(CPU, architecture, start).requires_grad_()
     for batch in batches:
         size, previous = len(batch.images), batch.previous.T
         features = previous[:size] if config.freeze_extractor else F.normalize(network.extractor[1:](batch.images))
@@ -164,7 +166,7 @@ def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network)
     keys = NETWORKS.get(network, {"backbone": f"tests.test_weighted:{network}"})
     given, start = arguments(**keys, offspring=64)
     probe = WeightedPopulation(CPU, *given)
-    probe.restore(probe.around(start))
+    probe.restore(probe.first_snapshot(start))
     sizes = [outputs[0].numel() for outputs in probe._generation(0).traces[0].layer_outputs.values()]
     everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in sizes)  # two batches' worth
     layers = estimate_and_gradient(**keys, offspring=everyone, noise=3e-4)
@@ -215,9 +217,9 @@ def test_no_gradient_passes_through_the_extractor_after_the_first_task(keys, dat
         tracked.append("evolving")
         return evolve(*arguments)
 
-    evolve = evolution.evolve
+    evolve = evolution.Search.evolve
     monkeypatch.setattr(Architecture, "build", watched)
-    monkeypatch.setattr("distcl.methods.evocl.method.evolve", marking)
+    monkeypatch.setattr(evolution.Search, "evolve", marking)
     run(tiny("evocl", data, offspring=24, generations=3, refit="freeze_extractor" not in keys, **keys), tmp_path)
     first_task, later = tracked[: tracked.index("evolving")], tracked[tracked.index("evolving") :]
     assert True in first_task and False in later and True not in later
@@ -237,6 +239,7 @@ def test_weights_that_a_backbone_freezes_stay(optimizer, data, tmp_path):
     [
         ({"offspring": 2}, "has 3 layers, and each needs a child"),
         ({"frozen_stages": 9}, "after method.frozen_stages=9 the extractor has no"),
+        ({"frozen_stages": 9, "optimizer": "adam"}, "after method.frozen_stages=9 the extractor has no"),
         ({"backbone": "tests.test_weighted:normalised_weights"}, "no plain nn.Linear"),
     ],
 )
@@ -258,17 +261,17 @@ def test_a_generation_s_bytes_do_not_depend_on_the_weights(monkeypatch):
 
     def counted(self, request):
         result = answer(self, request)
-        sizes.append(len(pickle.dumps((request, result))))
+        sizes.append(len(pickle.dumps((request.invocations, result))))
         return result
 
     monkeypatch.setattr(Worker, "run", counted)
     last = []
     for widths in ([24], [400, 300]):
         given, start = arguments(widths=widths)
-        population = inline_pool(ClusterConfig(gpus_per_worker=0)).host(WeightedPopulation, *given)
-        population.tell("restore", population.call("around", start).result())
+        search = evolution.WeightedSearch(*given[1:], Workspace(0, 1, inline_pool(ClusterConfig(gpus_per_worker=0)), 1))
+        search.population.tell(WeightedPopulation.restore, WeightedSnapshot(start, {}))
         for generation in range(2):
-            evolution.advance(population, given[1].config, generation, 1)
+            search.advance(generation)
         last.append(sizes[-1])
     assert last[0] == last[1] < 4000
 

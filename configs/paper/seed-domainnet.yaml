@@ -7,10 +7,10 @@ method:
   experts: 5
   train:
     {epochs: 200, optimizer: sgd, lr: 0.05, schedule: steps, milestones: [60, 120, 160], weight_decay: 5e-4, clip: 1,
-     batch_size: 128, augment: [crop, flip, policy, cutout]}
+     batch_size: 128, augment: [resized_crop, flip, policy, cutout]}
   finetune:
     {epochs: 100, optimizer: sgd, lr: 0.05, schedule: steps, milestones: [30, 60, 80], weight_decay: 0, clip: 1,
-     batch_size: 128, augment: [crop, flip, policy, cutout]}
+     batch_size: 128, augment: [resized_crop, flip, policy, cutout]}
   start: copy
   alpha: 0.99
   temperature: 3

@@ -1,5 +1,6 @@
 """Augments a whole batch [N, C, H, W] of values from 0 to 1, on its device, with a draw for each image."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -26,6 +27,24 @@ def crop(images: Tensor) -> Tensor:
     return padded.gather(2, rows.expand(-1, channels, -1, width + 2 * pad)).gather(3, columns.expand_as(images))
 
 
+def resized_crop(images: Tensor) -> Tensor:
+    """Scales a window of 8% to 100% of the area, with proportions from 3:4 to 4:3, to the whole size.
+
+    As in torchvision, a window that would not fit is drawn again, and after ten draws it is the whole image.
+    """
+    count, device = len(images), images.device
+    areas = torch.empty(count, 10, 1, device=device).uniform_(0.08, 1)
+    ratios = torch.empty(count, 10, 1, device=device).uniform_(math.log(3 / 4), math.log(4 / 3)).exp()
+    ratios *= images.shape[2] / images.shape[3]
+    tries = torch.cat([areas * ratios, areas / ratios], 2).sqrt()  # width and height, as shares of the image's
+    tries = F.pad(tries, (0, 0, 0, 1), value=1)
+    first_fit = (tries <= 1).all(2).byte().argmax(1)
+    sides = tries[torch.arange(count, device=device), first_fit]
+    centres = (1 - sides) * (2 * torch.rand_like(sides) - 1)
+    grid = F.affine_grid(torch.cat([sides.diag_embed(), centres[..., None]], 2), [*images.shape], align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
 def flip(images: Tensor) -> Tensor:
     return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(3), images)
 
@@ -48,4 +67,4 @@ def quarter_turns(images: Tensor) -> Tensor:
     return torch.cat([images, turned, images.flip(2, 3), turned.flip(2, 3)])
 
 
-AUGMENTATIONS = {"crop": crop, "flip": flip, "cutout": cutout, "policy": autoaugment}
+AUGMENTATIONS = {"crop": crop, "resized_crop": resized_crop, "flip": flip, "cutout": cutout, "policy": autoaugment}

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
+from distcl.common.randomness import numpy_rng
 from distcl.errors import InputError, suggest
-from distcl.randomness import numpy_rng
 from distcl.settings import ScenarioConfig
 
 # fmt: off

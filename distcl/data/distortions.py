@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.randomness import numpy_rng
+from distcl.common.randomness import numpy_rng
 
 DISTORTED = ("permuted", "rotated")
 
@@ -34,10 +34,8 @@ class Distortion(torch.nn.Module):
             return F.grid_sample(images, self.grid.expand(images.shape[0], -1, -1, -1), align_corners=False).round()
         return images
 
-
-def distort(images: np.ndarray, kind: str, seed: int, task: int) -> np.ndarray:
-    """The same for uint8."""
-    if not task or kind not in DISTORTED or not len(images):
-        return images
-    distortion = Distortion(kind, seed, task, *images.shape[2:])
-    return torch.cat([distortion(chunk.float()).byte() for chunk in torch.tensor(images).split(1024)]).numpy()
+    def of_bytes(self, images: np.ndarray) -> np.ndarray:
+        """The same for uint8."""
+        if (self.order is None and self.grid is None) or not len(images):
+            return images
+        return torch.cat([self(chunk.float()).byte() for chunk in torch.tensor(images).split(1024)]).numpy()

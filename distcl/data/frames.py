@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from distcl.data import pixels
+from distcl.data.inputs import Shape
 from distcl.data.levels import Kind, Levels, kind_of, levels_of_image
 from distcl.data.pixels import Picture
-from distcl.data.split import Shape
 
 Fit = Literal["stretch", "pad", "crop"]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcl.randomness import numpy_rng, seed_of
+from distcl.common.randomness import numpy_rng, seed_of
 
 
 class Shares(NamedTuple):

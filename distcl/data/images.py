@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from distcl.data.frames import Frame, digest_of
-from distcl.data.listing import File
 from distcl.data.pixels import Picture
 from distcl.errors import InputError, at_most
 
@@ -49,11 +48,6 @@ class Pictures:
             [origin for part in parts for origin in part.origins],
         )
 
-    def encoded(self, row: int) -> Picture:
-        """The image in a form that a worker without this machine's files can open."""
-        item = self.items[row]
-        return item.read() if isinstance(item, File) else item
-
     @cached_property
     def _rows(self) -> dict[str, list[int]]:
         rows = defaultdict(list)
@@ -70,10 +64,10 @@ class Selection(NamedTuple):
 
 
 class Images(NamedTuple):
-    """A selection, decoded."""
+    """A selection that has been read."""
 
     values: np.ndarray
-    """Pixels [N, C, H, W], or a pretrained trunk's features."""
+    """As a `Split` has them."""
     digests: np.ndarray
     """[N] of uint64: each image's content."""
 

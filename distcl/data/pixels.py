@@ -13,11 +13,12 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin
 
 from distcl.data.levels import Kind, Levels, extent_of, kind_of, to_8_bits
 from distcl.data.listing import File
+from distcl.data.spool import Spooled
 from distcl.errors import InputError
 
 pi_heif.register_heif_opener()
 
-Picture = File | bytes | np.ndarray | Image.Image
+Picture = File | Spooled | bytes | np.ndarray | Image.Image
 """A file, a file's content, pixels [H, W] or [H, W, C], or an open image."""
 
 LevelsOf = Callable[[np.ndarray], Levels]
@@ -151,9 +152,10 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
         return
     with ExitStack() as stack:
         if isinstance(picture, File):
-            if picture.suffix in UNREADABLE_SUFFIXES:
-                raise ValueError(f"{picture.suffix} files are not supported; save it as JPEG, PNG or TIFF")
+            _refuse_unreadable(picture)
             stream = stack.enter_context(picture.open())
+        elif isinstance(picture, Spooled):
+            stream = io.BytesIO(picture.read())
         elif isinstance(picture, bytes):
             stream = io.BytesIO(picture)
         else:
@@ -162,6 +164,19 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
         yield image
+
+
+def portable(picture: Picture) -> Picture:
+    """The image in a form that a worker without this machine's files can open."""
+    if isinstance(picture, File):
+        with blaming(picture.path):
+            _refuse_unreadable(picture)
+    return picture.read() if isinstance(picture, File | Spooled) else picture
+
+
+def _refuse_unreadable(file: File) -> None:
+    if file.suffix in UNREADABLE_SUFFIXES:
+        raise ValueError(f"{file.suffix} files are not supported; save it as JPEG, PNG or TIFF")
 
 
 def _planes(values: np.ndarray) -> np.ndarray:

@@ -8,32 +8,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distcl import memory
+from distcl.common import memory
+from distcl.common.randomness import numpy_rng
 from distcl.data import holdouts
 from distcl.data.classes import listed_classes, order_classes, refuse_near_names, some_of
-from distcl.data.distortions import DISTORTED, distort
+from distcl.data.distortions import DISTORTED, Distortion
+from distcl.data.fingerprint import Fingerprint
 from distcl.data.frames import Frame
 from distcl.data.images import Images, Selection
+from distcl.data.inputs import Past
 from distcl.data.listing import describe
 from distcl.data.sources import open_source
 from distcl.data.split import Split, Task
 from distcl.errors import InputError
-from distcl.randomness import numpy_rng
 from distcl.settings import DataConfig, ScenarioConfig
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Past:
-    """What an update starts from."""
-
-    classes: list[str]
-    tasks: int
-    data: str
-    """The hash of what it learned from, or that data set's name."""
-    limits: list[float]
-    """For each class, the draw below which an image may be held out; see `holdouts.by_content`."""
+IN_MEMORY_BYTES = 2**28
+"""A data set whose pixels take more stays encoded, and each task is decoded when and where it is learned."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +40,13 @@ class Scenario:
     test: list[Split]
     limits: list[float]
     """As `Past` has them."""
-    fingerprint: str
-    """Changes with the data, so that a run cannot resume on other data."""
+    fingerprint: Fingerprint
     data_hash: str | None
     """Of all images and labels so far, whatever the seed and the method. A named data set alone needs none."""
 
 
 class Plan:
-    """Which classes go to which task. It decodes nothing: `scenario` takes its `selections`, decoded."""
+    """Which classes go to which task. It decodes nothing: `scenario` takes its `selections`, once read."""
 
     def __init__(self, data: DataConfig, config: ScenarioConfig, seed: int, past: Past | None = None) -> None:
         self.data, self.config, self.seed, self.past = data, config, seed, past
@@ -116,10 +108,29 @@ class Plan:
         """The images of the source's own validation and test splits."""
         return [each for each in self.selections if each.pictures is not self.source.splits["train"]]
 
-    def check_memory(self, frame: Frame) -> None:
-        """For a method that learns from pixels."""
-        count = sum(len(each.rows) for each in self.selections)
-        copies = 2 + (self.count if self.config.kind in DISTORTED else 0)  # by class, by task, and each distortion
+    @property
+    def images(self) -> int:
+        return sum(len(each.rows) for each in self.selections)
+
+    def fits_in_memory(self, frame: Frame) -> bool:
+        """Whether to decode all images once and for all. Arrays that are in memory already stay there."""
+        arrays = [pictures.items for pictures in self.source.splits.values()]
+        are_decoded = all(isinstance(each, np.ndarray) and frame.takes_as_it_is(each) for each in arrays)
+        return are_decoded or self.images * math.prod(frame.shape) <= IN_MEMORY_BYTES
+
+    def learned_images(self, all_tasks: bool) -> int:
+        """About how many images the largest task learns, or all tasks."""
+        counts = [sum(len(each.rows) for each in task) for task in self.training_selections]
+        images = sum(counts) if all_tasks else max(counts)
+        return math.ceil(images * (1 - self.shares.test) * (1 - self.shares.validation))
+
+    def check_memory(self, frame: Frame, all_tasks: bool, on_this_machine: bool) -> None:
+        """For a method that learns from pixels. The workers' memory counts only if they are `on_this_machine`."""
+        if self.fits_in_memory(frame):
+            count = self.images
+            copies = 2 + (self.count if self.config.kind in DISTORTED else 0)  # by class, by task, and each distortion
+        else:
+            count, copies = self.learned_images(all_tasks), int(on_this_machine)
         _, height, width = frame.shape
         what = f"{count:,} images of {width} × {height} pixels"
         memory.require(copies * count * math.prod(frame.shape), what, "lower data.image_size")
@@ -143,16 +154,18 @@ class Plan:
         if kind == "instance":
             train = self._phases(train[0])
         elif kind in DISTORTED:
+            _, height, width = train[0].values[0].shape
+            distortions = [Distortion(kind, self.seed, index, height, width) for index in indices]
             train, validation, test = (
-                [Split(distort(split.images, kind, self.seed, index), split.labels) for index in indices]
-                for (split,) in (train, validation, test)
+                list(map(split.distorted, distortions)) for (split,) in (train, validation, test)
             )
         if self.same_classes:
             classes = [range(len(self.classes))] * self.count
         else:
             classes = [range(max(old, group[0]), max(old, group[-1] + 1)) for group in self.groups]
         tasks = [Task(*each) for each in zip(indices, classes, train)]
-        fingerprint = self._fingerprint(sides, classes)
+        outline = repr([self.classes, classes, kind])
+        fingerprint = Fingerprint([images for each in sides.values() for images in each], outline)
         return Scenario(self.classes, tasks, validation, test, limits, fingerprint, self._data_hash(sides, by_content))
 
     def _hold_out(
@@ -182,17 +195,9 @@ class Plan:
             if repeated := int(np.isin(digests, train).sum()):
                 log.info("the data's own %s split repeats %d of its training images", split, repeated)
         limits = self.past.limits if self.past else []
-        if spent := [
-            self.classes[label] for label in sides if label < len(limits) and limits[label] < self.shares.test
-        ]:
+        spent = [self.classes[label] for label in sides if label < len(limits) and limits[label] < self.shares.test]
+        if spent:
             log.info("an earlier run may have learned more images of %s, so fewer or none are held out", some_of(spent))
-
-    def _fingerprint(self, sides: dict[int, list[Images]], classes: list[range]) -> str:
-        digest = hashlib.sha256()
-        for images in (images for each in sides.values() for images in each):
-            # Features differ in their last bits between machines, so the digests stand for them.
-            digest.update((images.values if images.values.dtype == np.uint8 else images.digests).tobytes())
-        return hashlib.sha256(digest.digest() + repr([self.classes, classes, self.config.kind]).encode()).hexdigest()
 
     def _data_hash(self, sides: dict[int, list[Images]], by_content: bool) -> str | None:
         earlier = self.past.data if self.past else ""

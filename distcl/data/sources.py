@@ -5,9 +5,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
-from distcl.data.formats import Request, Source, read_path
+from distcl.common.addresses import is_remote
+from distcl.data.formats import Request, Source, read_listing
 from distcl.data.images import Pictures
+from distcl.data.listing import list_path
+from distcl.data.remote import download, list_address
 from distcl.errors import InputError, suggest
 from distcl.settings import DATA_SETS, DataConfig
 
@@ -43,12 +47,17 @@ def open_source(config: DataConfig, expected: Collection[str] = (), for_training
         if root and (Path(root) / source).exists():
             if source == "cifar100" and not config.label_column:  # it has coarse labels too
                 config = config.model_copy(update={"label_column": "fine_label"})
-            return read_path(Path(root) / source, Request(config, numbered=NAMES.get(source, ())))
-        return _download(source)
+            return read_listing(list_path(Path(root) / source), Request(config, numbered=NAMES.get(source, ())))
+        return _from_torchvision(source)
+    request = Request(config, expected, for_training=for_training)
+    if is_remote(source):
+        found = read_listing(list_address(source), request)
+        download(image for pictures in found.splits.values() for image in pictures.items)
+        return found
     path = Path(source)
     if not path.exists():
         raise InputError(f"data.source: {path} does not exist; for a named data set, {suggest(path.name, DATA_SETS)}")
-    return read_path(path, Request(config, expected, for_training=for_training))
+    return read_listing(list_path(path), request)
 
 
 def _digits() -> Source:
@@ -64,10 +73,10 @@ def _digits() -> Source:
     return Source(list("0123456789"), splits, "scikit-learn's digits")
 
 
-def _download(name: str) -> Source:
+def _from_torchvision(name: str) -> Source:
     from torchvision import datasets
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distcl"
+    cache = platformdirs.user_cache_path("distcl")
     try:
         sets = [getattr(datasets, TORCHVISION[name])(cache, train, download=True) for train in (True, False)]
     except (OSError, RuntimeError, EOFError) as error:

@@ -3,59 +3,54 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
 
-from distcl import memory
-from distcl.arrays import Tree, count_bytes, count_parameters
-from distcl.data.split import Inputs, Split, Task
+from distcl.common import memory
+from distcl.common.plugins import import_own
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split, Task
 from distcl.errors import InputError
-from distcl.methods.footprint import Need, Scale
-from distcl.methods.workspace import Workspace
-from distcl.plugins import import_own
-from distcl.runtime.pool import Pool, Unit
-from distcl.settings import MethodConfig
+from distcl.methods.shared.footprint import Need, Scale
+from distcl.methods.shared.predictor import HostedMembers, Predictor
+from distcl.methods.state import Entry, as_stored
+from distcl.models.backbones import Architecture
+from distcl.models.trunk import Trunk
+from distcl.runtime.pool import Pool
+from distcl.settings import MethodConfig, NetworkConfig
+from distcl.store.serialisation import Tree, arrays_in
+from distcl.training.workspace import Workspace
 
-ConfigT = TypeVar("ConfigT", bound=MethodConfig)
+ConfigT = TypeVar("ConfigT", bound=MethodConfig, covariant=True)
+NetworkConfigT = TypeVar("NetworkConfigT", bound=NetworkConfig, covariant=True)
 
-TRUNK = "network/trunk"
-"""The entry of the state in which the driver keeps a pretrained trunk."""
-SHARD = 4096
-"""Images in one call at inference. Fixed, so that results do not depend on the number of workers."""
+TRUNK = Entry("network/trunk", Trunk)
+"""The entry that a run with a pretrained model starts with."""
 
 
 class Method(ABC, Generic[ConfigT]):
-    """All that a method knows is in `state`, whose entries are replaced and never changed.
+    """A way to learn one task after another. A subclass gives `learn`, and either `predictor` or `scores`.
 
-    Entries under `network` count as parameters, and the rest as stored bytes. After an interruption
-    `learn` starts again from the state that it first saw, and finds its progress in the workspace.
+    All that a method knows is in `state`, whose entries are replaced and never changed. Entries under `network`
+    count as parameters, and the rest as stored bytes. After an interruption `learn` starts again from the state
+    that it first saw, and finds its progress in the workspace.
     """
 
     def __init__(self, config: ConfigT, inputs: Inputs, pool: Pool) -> None:
         self.config, self.inputs, self.pool = config, inputs, pool
         self.state: dict[str, Tree] = {}
+        self.typed_state: dict[str, tuple[Tree, object]] = {}
+        """What each `Entry` has made of its part of `state`."""
         self.tasks: list[range] = []
         """The classes of each task learned so far."""
-        self.borrowed: dict[str, Tree] = {}
-        """The state of the run that the config's `loan` names."""
-        self._hosted: dict[str, tuple[Tree, Unit]] = {}
+        self.hosted_members = HostedMembers(pool)
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         """The peaks in the method's use of memory. They follow from `config` and `inputs.shape` alone."""
         return iter(())
-
-    def check_memory(self, classes: int, images: int, on_this_machine: bool, new_classes: int | None = None) -> None:
-        """Raises `InputError` if the settings cannot fit in memory, before anything is allocated.
-
-        There are `classes` at the run's end, and at most `images` and `new_classes` in a task. What the workers
-        hold counts only if they compute in the RAM of this machine.
-        """
-        scale = Scale(classes, images, new_classes or 1, images // (new_classes or classes))
-        for need in self.needs(scale):
-            memory.require(need.size(on_this_machine), need.what, f"lower {need.keys}")
 
     def prepare(self, task: Task, work: Workspace) -> None:
         """May start work for a later task. Called for each of them, before every `learn`."""
@@ -63,13 +58,15 @@ class Method(ABC, Generic[ConfigT]):
     @abstractmethod
     def learn(self, task: Task, work: Workspace) -> None: ...
 
-    @abstractmethod
-    def scores(self, images: Split, task: int | None) -> np.ndarray:
-        """Logits [N, classes seen]. `task` is None where task ids are withheld."""
+    def predictor(self, task: int | None) -> Predictor:
+        """The model as it stands, for images of this task. `task` is None where task ids are withheld."""
+        raise InputError(f"{self.config.name} has no `predictor`, which it needs to be exported or to lack `scores`")
 
-    def module(self, task: int | None) -> nn.Module:
-        """For export: one network from images [N, C, H, W], 0 to 1, to `scores`, or to those of the task's classes."""
-        raise InputError(f"{self.config.name} cannot be exported")
+    def scores(self, images: Split, task: int | None) -> np.ndarray:
+        """Logits [N, classes seen]."""
+        predictor = self.predictor(task)
+        outputs = self.hosted_members.outputs(task, predictor.members, images)
+        return predictor.combine([torch.from_numpy(each) for each in outputs]).numpy()
 
     def pictures(self) -> dict[str, np.ndarray]:
         """Grids for the run folder and the report: uint8 [classes, examples, C, H, W], by name."""
@@ -82,26 +79,51 @@ class Method(ABC, Generic[ConfigT]):
             logits[:, : self.tasks[task].start] = logits[:, self.tasks[task].stop :] = -torch.inf
         return logits.softmax(1).numpy()
 
+    def check_memory(self, classes: int, images: int, on_this_machine: bool, new_classes: int | None = None) -> None:
+        """Raises `InputError` if the settings cannot fit in memory, before anything is allocated.
+
+        There are `classes` at the run's end, and at most `images` and `new_classes` in a task. What the workers
+        hold counts only if they compute in the RAM of this machine.
+        """
+        scale = Scale(classes, images, new_classes or 1, images // (new_classes or classes))
+        for need in self.needs(scale):
+            memory.require(need.size(on_this_machine), need.what, f"lower {need.keys}")
+
     @property
     def parameters(self) -> int:
-        return count_parameters([tree for name, tree in self.state.items() if name.startswith("network")])
+        """Floating-point entries, which include batch-norm statistics."""
+        networks = {name: value for name, value in self.state.items() if name.startswith("network")}
+        if trunk := trunk_of(self):
+            networks[TRUNK.name] = trunk.frozen_weights  # the others count in their trained form
+        return sum(array.size for array in arrays_in(networks) if array.dtype.kind == "f")
 
     @property
     def stored_bytes(self) -> int:
-        return count_bytes([tree for name, tree in self.state.items() if not name.startswith("network")])
-
-    def hosted(self, entry: str, kind: type, *arguments: Any, name: str | None = None) -> Unit:
-        """The unit `kind(device, *arguments, state[entry])`. It stays on the workers until the entry is replaced."""
-        if entry not in self._hosted or self._hosted[entry][0] is not self.state[entry]:
-            self._hosted[entry] = self.state[entry], self.pool.host(kind, *arguments, self.state[entry], name=name)
-        return self._hosted[entry][1]
+        kept = [value for name, value in self.state.items() if not name.startswith("network")]
+        return sum(array.nbytes for array in arrays_in(kept))
 
 
-def in_shards(unit: Unit, method: str, images: Split, size: int = SHARD) -> np.ndarray:
-    """Calls `method(shard)` on all workers, and joins the rows that it returns."""
-    return np.concatenate(unit.map(method, [images[start : start + size] for start in range(0, len(images), size)]))
+class NetworkMethod(Method[NetworkConfigT]):
+    """A method built on one of the backbones, or on a pretrained model."""
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        trunk = None if self.config.learns_from_features else trunk_of(self)
+        return Architecture.of(self.config, self.inputs, trunk)
 
 
-def create_method(config: MethodConfig, inputs: Inputs, pool: Pool) -> Method[Any]:
+AnyMethod = Method[MethodConfig]
+
+
+def trunk_of(method: AnyMethod) -> Trunk | None:
+    return TRUNK.__get__(method) if TRUNK.name in method.state else None
+
+
+def create_method(
+    config: MethodConfig, inputs: Inputs, pool: Pool, state: dict[str, Tree], tasks: list[range]
+) -> AnyMethod:
+    """The method as it was after these `tasks`. A user's own gets a copy of the `state`, which it might change."""
     kind = import_own(config.name) if config.is_own else pkgutil.resolve_name(config.implementation)
-    return kind(config, inputs, pool)
+    method: AnyMethod = kind(config, inputs, pool)
+    method.state, method.tasks = as_stored(state) if config.is_own else dict(state), list(tasks)
+    return method

@@ -1,89 +1,90 @@
 """The common ground of methods whose model is one classifier."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Generic
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, Weights, to_numpy, weights_of
+from distcl.common.arrays import Weights, array_of, arrays_of, weights_of
+from distcl.common.randomness import Key, reseed
 from distcl.data.split import Split, Task
-from distcl.methods.base import Method, in_shards
-from distcl.methods.footprint import Need, Scale, training_needs
-from distcl.methods.workspace import Workspace
+from distcl.methods.base import NetworkConfigT, NetworkMethod
+from distcl.methods.shared.footprint import Need, Scale, training_needs
+from distcl.methods.shared.predictor import Member, Predictor
+from distcl.methods.state import Entry
 from distcl.models.backbones import Architecture
-from distcl.models.classifier import Classifier, infer, place
-from distcl.randomness import Key, reseed
+from distcl.models.classifier import Classifier, trained_classifier, trained_extractor
+from distcl.runtime.requests import Recipe
 from distcl.settings import NetworkConfig
 from distcl.training.supervised import Supervised
-
-ConfigT = TypeVar("ConfigT", bound=NetworkConfig)
-
-
-class TrainedClassifier:
-    """The unit that runs a finished classifier."""
-
-    def __init__(self, device: torch.device, architecture: Architecture, weights: Weights) -> None:
-        self.device, self.model = device, Classifier(architecture, len(weights["head.bias"])).inherit(weights)
-        place(self.model, device).eval().requires_grad_(False)
-
-    def logits(self, split: Split) -> np.ndarray:
-        return infer(self.model, split.images, self.device).cpu().numpy()
-
-    def features(self, split: Split) -> np.ndarray:
-        return infer(self.model.extractor, split.images, self.device).cpu().numpy()
-
-    def directions(self, split: Split) -> np.ndarray:
-        """Features of unit length."""
-        return F.normalize(torch.from_numpy(self.features(split))).numpy()
+from distcl.training.workspace import Workspace
 
 
-class SingleNetwork(Method[ConfigT]):
-    """Keeps the classifier's weights in `state["network"]`."""
+class SingleNetwork(NetworkMethod[NetworkConfigT]):
+    network = Entry("network", Weights)
+    """The classifier's weights."""
 
     @property
-    def architecture(self) -> Architecture:
-        return Architecture.of(self.config, self.inputs)
+    def previous_network(self) -> Weights | None:
+        return self.network if self.tasks else None
 
-    def scores(self, images: Split, task: int | None) -> np.ndarray:
-        return self.apply("logits", images)
+    def predictor(self, task: int | None) -> Predictor:
+        return Predictor([Member(self.classifier())])
 
-    def module(self, task: int | None) -> nn.Module:
-        return self.classifier()
+    def classifier(self) -> Recipe[Classifier]:
+        return Recipe(trained_classifier, self.architecture, self.network)
 
-    def classifier(self) -> Classifier:
-        return TrainedClassifier(torch.device("cpu"), self.architecture, self.state["network"]).model
+    def extractor(self) -> Recipe[torch.nn.Module]:
+        return Recipe(trained_extractor, self.architecture, self.network)
 
-    def apply(self, output: str, images: Split) -> np.ndarray:
-        return in_shards(self.hosted("network", TrainedClassifier, self.architecture), output, images)
+    def logits(self, images: Split) -> np.ndarray:
+        return self.hosted_members.outputs("logits", [Member(self.classifier())], images)[0]
+
+    def features(self, images: Split) -> np.ndarray:
+        return self.hosted_members.outputs("features", [Member(self.extractor())], images)[0]
+
+    def unit_features(self, images: Split) -> np.ndarray:
+        return F.normalize(torch.from_numpy(self.features(images))).numpy()
 
 
-class Lesson(Supervised, Generic[ConfigT]):
+@dataclass(frozen=True)
+class Learned:
+    network: Weights
+    memory: Weights | list[np.ndarray] | None
+    """What `Lesson.remember` gave."""
+
+
+class Lesson(Supervised[Learned], Generic[NetworkConfigT]):
     """A task's training, from the previous network, which stays as the frozen `teacher`.
 
-    A subclass gives its `loss`. What it returns from `remember` is the next task's `memory`.
+    A subclass gives its `loss`, and finds its config in `method`. What it returns from `remember` is the next
+    task's `memory`.
     """
 
     def __init__(
         self,
         device: torch.device,
         key: Key,
-        method: ConfigT,
+        method: NetworkConfigT,
         architecture: Architecture,
         task: Split,
         tasks: list[range],
-        state: Tree,
+        previous: Learned | None,
     ) -> None:
         super().__init__(device, key)
-        self.method, self.tasks, self.memory, weights = method, tasks, state.get("memory"), state.get("network")
-        self.old, self.classes = tasks[-1].stop if tasks else 0, int(task.labels.max()) + 1
-        self.teacher = TrainedClassifier(device, architecture, weights).model if weights else None
+        self.method, self.tasks = method, tasks
+        weights = previous.network if previous else None
+        self.memory = previous.memory if previous else None
+        self.old = tasks[-1].stop if tasks else 0
+        self.classes = int(task.labels.max()) + 1
+        self.teacher = trained_classifier(device, architecture, weights) if weights else None
         self.network = Classifier(architecture, self.classes + self.extra_outputs()).inherit(weights)
         self.expand()
-        settings = dict(method)
-        self.start(self.network, task, settings.get("finetune", settings["train"]) if tasks else settings["train"])
+        self.start(self.network, task, getattr(method, _training_key(method, is_first=not tasks)))
 
     @property
     def rivals_from(self) -> int:
@@ -97,28 +98,39 @@ class Lesson(Supervised, Generic[ConfigT]):
     def expand(self) -> None:
         """May change `network` before training."""
 
-    def remember(self) -> Tree:
+    def remember(self) -> Mapping[str, Tensor] | list[Tensor] | None:
         return None
 
-    def result(self) -> Tree:
+    def result(self) -> Learned:
         weights = weights_of(self.network.eval())
         weights |= {name: weights[name][: self.classes] for name in ("head.weight", "head.bias")}
         reseed(self.device, *self.key, "remember")
-        return {"network": weights, "memory": to_numpy(self.remember())}
+        memory = self.remember()
+        if isinstance(memory, list):
+            return Learned(weights, [array_of(tensor) for tensor in memory])
+        return Learned(weights, None if memory is None else arrays_of(memory))
 
 
-class LessonMethod(SingleNetwork[ConfigT]):
+class LessonMethod(SingleNetwork[NetworkConfigT]):
     """A method that is nothing but its `lesson`."""
 
-    lesson: ClassVar[type[Lesson[Any]]]
+    lesson: ClassVar[type[Lesson[NetworkConfig]]]
     views: ClassVar[int] = 1
     """Images that the lesson's loss makes of each one in a batch."""
 
     def needs(self, scale: Scale) -> Iterator[Need]:
-        yield from training_needs(self.config, self.inputs, scale.classes, scale.images, "train", self.views)
-        if scale.old_classes and hasattr(self.config, "finetune"):
-            yield from training_needs(self.config, self.inputs, scale.classes, scale.images, "finetune", self.views)
+        for is_first in (True, not scale.old_classes):
+            key = _training_key(self.config, is_first)
+            yield from training_needs(self.config, self.architecture, scale.classes, scale.images, key, self.views)
 
     def learn(self, task: Task, work: Workspace) -> None:
-        arguments = self.config, self.architecture, task.train, list(self.tasks), dict(self.state)
-        self.state |= work.train("classifier", self.lesson, *arguments).result()
+        previous = Learned(self.network, self.state["memory"]) if self.tasks else None
+        job = work.train(
+            "classifier", self.lesson, self.config, self.architecture, task.train, list(self.tasks), previous
+        )
+        self.network, self.state["memory"] = job.result().network, job.result().memory
+
+
+def _training_key(config: NetworkConfig, is_first: bool) -> str:
+    """Later tasks follow the config's `finetune` section, if it has one."""
+    return "train" if is_first or not hasattr(config, "finetune") else "finetune"

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.data.split import Inputs
-from distcl.plugins import import_own
+from distcl.common.plugins import import_own
+from distcl.data.inputs import Inputs
+from distcl.models.trunk import Trunk, TrunkModule
 from distcl.settings import NetworkConfig
 
 
@@ -22,11 +24,17 @@ class Architecture:
     backbone: str
     widths: tuple[int, ...]
     latent: int
+    trunk: Trunk | None = None
+    """A pretrained network before the backbone or, if it learns, in the backbone's place."""
+    bottleneck: bool = False
+    """Whether a linear layer follows a trunk that learns."""
 
     @staticmethod
-    def of(config: NetworkConfig, inputs: Inputs) -> "Architecture":
-        widths = tuple(config.widths) or (BACKBONES[config.backbone][1] if config.backbone in BACKBONES else ())
-        return Architecture(inputs, config.backbone, widths, config.latent)
+    def of(config: NetworkConfig, inputs: Inputs, trunk: Trunk | None = None) -> "Architecture":
+        usual_widths = BACKBONES[config.backbone].widths if config.backbone in BACKBONES else ()
+        latent = trunk.features if trunk and trunk.learns and not config.bottleneck else config.latent
+        widths = tuple(config.widths) or usual_widths
+        return Architecture(inputs, config.backbone, widths, latent, trunk, config.bottleneck)
 
     def build(self, final_relu: bool = False) -> nn.Sequential:
         """A sequence of stages, the first of which standardises. No activation follows the last layer."""
@@ -34,10 +42,26 @@ class Architecture:
             return nn.Sequential(nn.Flatten(), Residual(self.latent, self.widths[0]), FeedForward(self.latent))
         if self.backbone == "inner-insert":
             return nn.Sequential(nn.Flatten(), InnerInsert(self.latent, self.widths[0]))
-        stages = list((import_own(self.backbone) if ":" in self.backbone else BACKBONES[self.backbone][0])(self))
-        if final_relu:
-            stages.insert(len(stages) - isinstance(stages[-1], GlobalMean), nn.ReLU())
+        stages = self._stages()
+        if final_relu and isinstance(stages[-1], GlobalMean):
+            stages.insert(-1, nn.ReLU())
+        elif final_relu and not isinstance(stages[-1], TrunkModule):
+            stages.append(nn.ReLU())
         return nn.Sequential(Standardise(self.inputs), *stages)
+
+    def _stages(self) -> list[nn.Module]:
+        if self.trunk is None:
+            return list((import_own(self.backbone) if ":" in self.backbone else BACKBONES[self.backbone].stages)(self))
+        trunk = trunk_module(self.trunk)
+        if not self.trunk.learns:
+            return [trunk, *_linear_layers(self.trunk.features, self)]
+        return [trunk, nn.Linear(self.trunk.features, self.latent)] if self.bottleneck else [trunk]
+
+
+def trunk_module(trunk: Trunk) -> TrunkModule:
+    from distcl.models.pretrained import TimmTrunk
+
+    return TimmTrunk(trunk)
 
 
 class Standardise(nn.Module):
@@ -130,7 +154,11 @@ def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn
 
 
 def _mlp(spec: Architecture) -> list[nn.Module]:
-    sizes = [math.prod(spec.inputs.shape), *spec.widths]
+    return _linear_layers(math.prod(spec.inputs.shape), spec)
+
+
+def _linear_layers(inputs: int, spec: Architecture) -> list[nn.Module]:
+    sizes = [inputs, *spec.widths]
     hidden = [nn.Sequential(nn.Flatten(), nn.Linear(a, b), nn.ReLU()) for a, b in pairwise(sizes)]
     return [*hidden, nn.Linear(sizes[-1], spec.latent)]
 
@@ -169,12 +197,17 @@ def _resnet(blocks: int, large_stem_from: float = math.inf) -> Callable[[Archite
     return stages
 
 
-BACKBONES: dict[str, tuple[Callable[[Architecture], list[nn.Module]], tuple[int, ...]]] = {
-    "mlp": (_mlp, (256,)),
-    "convnet": (_convnet, (16, 32)),
-    "lenet": (_lenet, (32, 64)),
-    "resnet10": (_resnet(2, large_stem_from=64), (32, 64)),
-    "resnet18": (_resnet(2, large_stem_from=64), (64, 128, 256, 512)),
-    "resnet20": (_resnet(3), (16, 32, 64)),
-    "resnet32": (_resnet(5), (16, 32, 64)),
+class BuiltIn(NamedTuple):
+    stages: Callable[[Architecture], list[nn.Module]]
+    widths: tuple[int, ...]
+
+
+BACKBONES = {
+    "mlp": BuiltIn(_mlp, (256,)),
+    "convnet": BuiltIn(_convnet, (16, 32)),
+    "lenet": BuiltIn(_lenet, (32, 64)),
+    "resnet10": BuiltIn(_resnet(2, large_stem_from=64), (32, 64)),
+    "resnet18": BuiltIn(_resnet(2, large_stem_from=64), (64, 128, 256, 512)),
+    "resnet20": BuiltIn(_resnet(3), (16, 32, 64)),
+    "resnet32": BuiltIn(_resnet(5), (16, 32, 64)),
 }

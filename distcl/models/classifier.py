@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from distcl.arrays import Weights, to_torch
+from distcl.common.arrays import Weights, tensors_of
 from distcl.models.backbones import Architecture
 
 BATCH_VALUES = 2**18
 """Pixel values in a batch at inference on a CPU: its activations then stay in the cache."""
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Head(nn.Linear):
@@ -39,25 +41,29 @@ class Classifier(nn.Module):
     def inherit(self, weights: Weights | None) -> "Classifier":
         """Takes an earlier classifier's weights; the rows of new classes keep their fresh values."""
         if weights is not None:
-            state = to_torch(weights, self.head.weight.device)
+            state = tensors_of(weights, self.head.weight.device)
             for name, fresh in self.head.state_dict(prefix="head.").items():
                 state[name] = torch.cat([state[name], fresh[len(state[name]) :]])
             self.load_state_dict(state)
         return self
 
 
-class Pipeline(nn.Module):
-    """A network, then a function of its output."""
+class Readout(nn.Module):
+    """A fixed function from features [N, D] to scores [N, classes]. It is built on its device."""
 
-    def __init__(self, network: nn.Module, then: Callable[[Any], Tensor]) -> None:
-        super().__init__()
-        self.network, self.then = network, then
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.then(self.network(images))
+    rows_at_once = 4096
 
 
-def place(module: nn.Module, device: torch.device) -> nn.Module:
+def trained_classifier(device: torch.device, architecture: Architecture, weights: Weights) -> Classifier:
+    classifier = Classifier(architecture, len(weights["head.bias"])).inherit(weights)
+    return place(classifier, device).eval().requires_grad_(False)
+
+
+def trained_extractor(device: torch.device, architecture: Architecture, weights: Weights) -> nn.Module:
+    return trained_classifier(device, architecture, weights).extractor
+
+
+def place(module: ModuleT, device: torch.device) -> ModuleT:
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -65,7 +71,9 @@ def fold_batch_norm(network: nn.Module) -> nn.Module:
     """For inference alone: merges each batch norm into the convolution before it, in place."""
     for stages in [module for module in network.eval().modules() if type(module) is nn.Sequential]:
         for position, (first, second) in enumerate(pairwise(list(stages))):
-            if type(first) is nn.Conv2d and type(second) is nn.BatchNorm2d and second.track_running_stats:
+            if type(first) is not nn.Conv2d or list(first.children()):  # a child is an adapter
+                continue
+            if type(second) is nn.BatchNorm2d and second.track_running_stats:
                 stages[position], stages[position + 1] = fuse_conv_bn_eval(first, second), nn.Identity()
     return network
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.data.split import Shape
+from distcl.data.inputs import Shape
 from distcl.models.generators import NOISE, Crop, halvings
 
 

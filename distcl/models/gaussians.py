@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from distcl.models.classifier import Readout
+
 Covariance = Literal["full", "diagonal", "none"]
 
 BLOCK_VALUES = 2**18
@@ -56,22 +58,19 @@ class Gaussians(NamedTuple):
         return (traces + distances - self.means.shape[1] + log_dets - log_dets[:, None]) / 2
 
 
-class Scorer:
-    """Log-likelihoods of all classes through one matrix product."""
+class LogLikelihoods(Readout):
+    """Of all classes, through one matrix product."""
 
     def __init__(self, gaussians: Gaussians) -> None:
+        super().__init__()
         whiten, log_dets = gaussians.whitening()
         self.centre = gaussians.means.mean(0)  # keeps float32 sums small
         offsets = -whiten @ (gaussians.means - self.centre).double()[..., None]
         self.matrix, self.offsets = whiten.flatten(0, 1).T.float().contiguous(), offsets.flatten().float()
         self.constants = (-(log_dets + len(self.centre) * math.log(2 * math.pi)) / 2).float()
+        self.rows_at_once = max(64, BLOCK_VALUES * (256 if self.offsets.is_cuda else 1) // len(self.offsets))
 
-    def __call__(self, features: Tensor) -> Tensor:
-        """[N, D] to [N, classes]."""
-        rows = max(64, BLOCK_VALUES * (256 if features.is_cuda else 1) // len(self.offsets))
-        return torch.cat([self.at_once(block) for block in features.split(rows)])
-
-    def at_once(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> Tensor:
         white = torch.addmm(self.offsets, features - self.centre, self.matrix).unflatten(1, (len(self.constants), -1))
         return self.constants - torch.linalg.vector_norm(white, dim=2).square() / 2
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.data.split import Shape
+from distcl.data.inputs import Shape
 
 NOISE = 128
 

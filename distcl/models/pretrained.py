@@ -1,29 +1,26 @@
-"""A frozen pretrained trunk from timm. The driver fetches it once; it then travels and is stored as a tree."""
+"""Pretrained networks from timm. The driver fetches one once, and any worker builds it from the stored `Trunk`."""
 
-from contextlib import suppress
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
 
-from distcl.arrays import Tree, load_weights, weights_of
+from distcl.common.arrays import CPU, Weights, read_only_tensor, weights_of
 from distcl.data.frames import Fit, Frame
-from distcl.data.pixels import Picture
-from distcl.data.split import Inputs, Split
 from distcl.errors import InputError, suggest
-from distcl.models.backbones import Standardise
-from distcl.models.classifier import infer, place
-from distcl.models.products import FastLinearLayers
-from distcl.settings import DataConfig, TrunkConfig
+from distcl.models.low_rank import add_adapters
+from distcl.models.trunk import Trunk, TrunkModule
+from distcl.settings import DataConfig, NetworkConfig, TrunkConfig
 
 FITS: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
 """By timm's `crop_mode`."""
 
 
-def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Tree, Frame]:
+def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Trunk, Frame]:
     name, file = config.pretrained, config.pretrained_file
     if not _is_architecture(name):
         raise InputError(f"method.pretrained: timm has no model '{name}'; {suggest(name, timm.list_pretrained())}")
@@ -39,18 +36,37 @@ def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Tree, Frame]:
         reason = (str(error).strip() or repr(error)).splitlines()[0][:300]
         hint = "" if file else "\nTo work offline, give its weights as method.pretrained_file."
         raise InputError(f"could not load the weights of {name}: {reason}{hint}") from None
-    trunk = {
-        "name": name,
-        "options": options,
-        "weights": weights_of(network),
-        "mean": list(known.mean),
-        "std": list(known.std),
-        "insert": config.inserts,
-        "features": getattr(network, "head_hidden_size", network.num_features),
-    }
-    if trunk["insert"]:
-        _check_insertion(network, config)
+    trainable, lora_rank = [], 0
+    if isinstance(config, NetworkConfig):
+        if config.inserts:
+            _check_insertion(network, config)
+        trainable = _trainable_weights(network, config)
+        lora_rank = config.lora_rank if config.trainable == "lora" else 0
+    trunk = Trunk(
+        name=name,
+        options=options,
+        weights=weights_of(network),
+        mean=list(known.mean),
+        std=list(known.std),
+        insert=config.inserts,
+        features=getattr(network, "head_hidden_size", network.num_features),  # type: ignore[arg-type]
+        trainable=trainable,
+        lora_rank=lora_rank,
+    )
     return trunk, frame
+
+
+def _trainable_weights(network: Any, config: NetworkConfig) -> list[str]:
+    if config.trainable == "all":
+        return [name for name, _ in network.named_parameters()]
+    if config.trainable != "last":
+        return []
+    # timm groups a network's weights by depth. Its blocks are numbered, unlike a final norm or projection.
+    groups = [names for _, names in sorted(timm.models.group_parameters(network, network.group_matcher()).items())]
+    blocks = [depth for depth, names in enumerate(groups) if depth and any(re.search(r"\d\.", name) for name in names)]
+    if config.last_blocks > len(blocks):
+        raise InputError(f"method.last_blocks: {config.pretrained} has {len(blocks)} blocks; or set trainable=all")
+    return [name for names in groups[blocks[-config.last_blocks] :] for name in names]
 
 
 def frame_for(known: timm.models.PretrainedCfg, data: DataConfig) -> Frame:
@@ -76,26 +92,40 @@ def _is_architecture(name: str) -> bool:
     return ":" not in name and timm.is_model(name)
 
 
-class Trunk(nn.Module):
-    """Images from 0 to 1 in, features [N, D, 1, 1] out.
+class TimmTrunk(TrunkModule):
+    """It always computes as in evaluation: batch-norm statistics would otherwise drift towards the newest task."""
 
-    For an insert it stops before the last block's feed-forward part, and gives the class token.
-    """
-
-    def __init__(self, trunk: Tree) -> None:
+    def __init__(self, trunk: Trunk) -> None:
         super().__init__()
-        if not _is_architecture(trunk["name"]) or trunk["options"].keys() - {"img_size"}:  # it may be anyone's run
-            raise InputError(f"the stored backbone, {trunk['name']!r}, is not a plain model of this version of timm")
-        self.standardise = Standardise(Inputs((3, 1, 1), tuple(trunk["mean"]), tuple(trunk["std"])))
-        network: Any = timm.create_model(trunk["name"], num_classes=0, **trunk["options"])
-        load_weights(network, trunk["weights"])
-        if trunk["insert"]:
+        if not _is_architecture(trunk.name) or trunk.options.keys() - {"img_size"}:  # it may be anyone's run
+            raise InputError(f"the stored backbone, {trunk.name!r}, is not a plain model of this version of timm")
+        options: dict[str, Any] = trunk.options
+        network: Any = timm.create_model(trunk.name, num_classes=0, **options)
+        if not next(network.parameters()).is_meta:  # where it is only measured
+            network.load_state_dict({name: read_only_tensor(array, CPU) for name, array in trunk.weights.items()})
+        _hide_frozen_weights(network, set(trunk.trainable))
+        if trunk.lora_rank:
+            add_adapters(network, trunk.lora_rank)
+        if trunk.insert:
             network.blocks[-1].mlp, network.norm = _Nothing(), nn.Identity()
-        self.network = network
+        self.network, self.has_adapters = network, bool(trunk.lora_rank)
         self.eval()
 
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.standardise(images))[:, :, None, None]
+        return self.network(images)
+
+
+def _hide_frozen_weights(network: nn.Module, trainable: set[str]) -> None:
+    """Makes them buffers that are not saved, so that no optimiser, message or checkpoint ever has them."""
+    for name, tensor in [*network.named_parameters(), *network.named_buffers()]:
+        if name not in trainable:
+            path, _, attribute = name.rpartition(".")
+            layer = network.get_submodule(path)
+            delattr(layer, attribute)
+            layer.register_buffer(attribute, tensor.detach(), persistent=False)
 
 
 class _Nothing(nn.Module):
@@ -103,9 +133,9 @@ class _Nothing(nn.Module):
         return torch.zeros_like(tokens)
 
 
-def last_feed_forward(trunk: Tree) -> dict[str, np.ndarray]:
-    """The weights that `Trunk` leaves out, as those of `backbones.FeedForward`."""
-    weights = trunk["weights"]
+def last_feed_forward(trunk: Trunk) -> Weights:
+    """The weights that a trunk with an insert leaves out, as those of `backbones.FeedForward`."""
+    weights = trunk.weights
     block = f"blocks.{max(int(name.split('.')[1]) for name in weights if name.startswith('blocks.'))}"
     layers = {"norm": f"{block}.norm2", "up": f"{block}.mlp.fc1", "down": f"{block}.mlp.fc2", "final": "norm"}
     found = {
@@ -114,7 +144,7 @@ def last_feed_forward(trunk: Tree) -> dict[str, np.ndarray]:
     return found | {"gain": weights.get(f"{block}.ls2.gamma", np.ones_like(found["down_bias"]))}
 
 
-def _check_insertion(network: Any, config: TrunkConfig) -> None:
+def _check_insertion(network: Any, config: NetworkConfig) -> None:
     mlp: Any = network.blocks[-1].mlp if type(network) is timm.models.VisionTransformer else None
     plain = type(mlp) is timm.layers.Mlp and "GELU" in type(mlp.act).__name__ and network.global_pool == "token"
     if not (plain and mlp.fc1.out_features == 4 * network.embed_dim):
@@ -123,24 +153,3 @@ def _check_insertion(network: Any, config: TrunkConfig) -> None:
         )
     if config.latent != network.embed_dim:
         raise InputError(f"method.latent: with an insert it must be the ViT's width, {network.embed_dim}")
-
-
-class Embedder:
-    """The trunk on a worker."""
-
-    def __init__(self, device: torch.device, trunk: Tree) -> None:
-        self.device, self.trunk = device, place(Trunk(trunk), device)
-
-    def embed(self, images: Split) -> np.ndarray:
-        with FastLinearLayers():
-            return infer(self.trunk, images.images, self.device).cpu().numpy()
-
-    def read(self, pictures: list[Picture], frame: Frame) -> list[tuple[np.ndarray, int] | None]:
-        """Decodes here too. It gives each picture's feature and digest, or None if the picture is broken."""
-        decoded = {}
-        for position, picture in enumerate(pictures):
-            with suppress(InputError):
-                decoded[position] = frame.decode(picture, "")
-        features = self.embed(Split.of(np.stack([each.pixels for each in decoded.values()]))) if decoded else ()
-        found = {position: (feature, each.digest) for (position, each), feature in zip(decoded.items(), features)}
-        return [found.get(position) for position in range(len(pictures))]

@@ -1,13 +1,14 @@
 """The rate and the precision of matrix products, where no gradient is wanted."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+
+from distcl.common.torch_settings import cudnn_flag
 
 ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -26,11 +27,5 @@ class FastLinearLayers(TorchFunctionMode):
         return linear(*args) if function is F.linear and not kwargs else function(*args, **(kwargs or {}))
 
 
-@contextmanager
-def full_precision_convolutions() -> Iterator[None]:
-    """By default cuDNN rounds a convolution's operands to 11 bits, in which a small mutation is lost."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
+full_precision_convolutions = cudnn_flag("allow_tf32", False)
+"""A decorator. By default cuDNN rounds a convolution's operands to 11 bits, in which a small mutation is lost."""

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distcl.parsing import flatten
+from tabulate import LATEX_ESCAPE_RULES, tabulate
+
 from distcl.reporting import wording
 from distcl.reporting.outputs import as_text, parquet_bytes
-from distcl.store.folder import RunFolder
+from distcl.settings.parsing import flatten
+from distcl.store.run_folder import RunFolder
 
 FIGURES = {
     "final_accuracy": "Final",
@@ -22,12 +24,14 @@ FIGURES = {
 }
 COSTS = ("seconds", "parameters", "stored_bytes")
 HEADINGS = ["Run", "Seeds", *FIGURES.values(), "Val. final", "Val. average", "Time", "Parameters", "Stored bytes"]
+MORE_LATEX_ESCAPES = str.maketrans({"±": r"$\pm$", "–": "--", "[": "{[}", "|": r"\textbar{}"})
+"""Those that tabulate leaves out."""
 
 
 @dataclass(frozen=True)
 class Entry:
     config: dict[str, Any]
-    """By dotted key."""
+    """By dotted key, without the method's shortcuts."""
     summary: dict[str, Any]
     label: str = ""
     sees_old_data: bool = False
@@ -35,12 +39,11 @@ class Entry:
     @staticmethod
     def read(folder: RunFolder, label: str = "") -> "Entry":
         config = folder.described_config()
-        return Entry(dict(flatten(config.model_dump())), folder.summary(), label, config.method.sees_old_data)
+        keys = dict(flatten(config.model_dump(exclude={"method": set(config.method.shortcuts)})))
+        return Entry(keys, folder.summary(), label, config.method.sees_old_data)
 
     def settings(self, *sections: str) -> dict[str, str]:
-        """Without a loan's key, which changes no result."""
-        keys = (key for key in self.config if key.split(".")[0] in sections and not key.endswith("_from"))
-        return {key: str(self.config[key]) for key in keys}
+        return {key: str(value) for key, value in self.config.items() if key.split(".")[0] in sections}
 
     def protocol(self) -> tuple[Any, ...]:
         """The config alone does not tell: a folder's content can change, and an update names only its last data."""
@@ -99,7 +102,8 @@ class Comparison:
             title = f"{first.config['data.source']}: {wording.protocol(first.summary)}"
             rivals = [group[0] for group in protocols if group[0].config["data.source"] == first.config["data.source"]]
             title = "; ".join([title, *_differences(first, rivals, "data", "scenario")])
-            title += f" ({len(self.tables) + 1})" * (title in self.tables)
+            if title in self.tables:
+                title += f" ({len(self.tables) + 1})"
             self.tables[title] = sorted(_rows(alike), key=lambda row: -(row.statistics(row.main_figure)[0] or 0))
 
     @property
@@ -135,11 +139,16 @@ class Comparison:
     def render(self, suffix: str) -> bytes:
         if suffix == ".parquet":
             return parquet_bytes(self.records())
-        if suffix == ".html":
-            from distcl.reporting.page import comparison_page
+        return {".html": self.html, ".md": self.markdown, ".csv": self.csv, ".tex": self.latex}[suffix]().encode()
 
-            return comparison_page(self).encode()
-        return {".md": self.markdown, ".csv": self.csv, ".tex": self.latex}[suffix]().encode()
+    def html(self) -> str:
+        from distcl.reporting import page, plots  # Matplotlib is slow to import
+
+        charts = {}
+        for title, rows in self.tables.items():
+            curves = {row.label: [entry.summary["incremental_accuracy"] for entry in row.entries] for row in rows}
+            charts[title] = plots.accuracy_curves(curves)
+        return page.render("comparison", comparison=self, charts=charts, headings=HEADINGS)
 
     def markdown(self) -> str:
         def escape(text: str) -> str:
@@ -159,19 +168,14 @@ class Comparison:
 
     def latex(self) -> str:
         """Needs the booktabs and graphicx packages."""
-        words = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
-        special = {c: rf"\text{word}{{}}" for c, word in words.items()} | {c: f"\\{c}" for c in "&%$#_{}"}
-        escapes = str.maketrans(special | {"±": r"$\pm$", "–": "--", "[": "{[}"})
         lines = []
         for title, rows in self.tables.items():
-            head, *body = (
-                " & ".join(c.translate(escapes) for c in cells) + r" \\"
-                for cells in [HEADINGS, *(r.cells() for r in rows)]
-            )
-            lines += [r"\begin{table}", rf"\caption{{{title.translate(escapes)}}}", r"\resizebox{\linewidth}{!}{%"]
-            lines += [rf"\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}", r"\toprule", head, r"\midrule", *body]
-            lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
-        return "\n".join(lines)
+            caption = title.translate(str.maketrans(LATEX_ESCAPE_RULES))
+            cells, sides = [row.cells() for row in rows], ["left"] + ["right"] * (len(HEADINGS) - 1)
+            table = tabulate(cells, HEADINGS, "latex_booktabs", disable_numparse=True, colalign=sides)
+            lines += [r"\begin{table}", rf"\caption{{{caption}}}", r"\resizebox{\linewidth}{!}{%"]
+            lines += [table + "}", r"\end{table}", ""]
+        return "\n".join(lines).translate(MORE_LATEX_ESCAPES)
 
 
 def _grouped(entries: list[Entry], key: Callable[[Entry], Any]) -> list[list[Entry]]:

@@ -9,9 +9,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from distcl.config import Config
 from distcl.reporting import plots, wording
-from distcl.reporting.compare import HEADINGS, Comparison
+from distcl.settings.config import Config
 
 TABLE_CLASSES = 20
 """With more, the confusion matrix is a picture, and its largest cells a list."""
@@ -46,17 +45,7 @@ def run_page(
     strips = {name: [grid_png(row[None]) for row in grid] for name, grid in pictures.items()}
     large = _large_confusion(summary) if len(summary["classes"]) > TABLE_CLASSES else None
     long = len(summary["accuracy_matrix"]) > TABLE_TASKS
-    return _render("run", summary=summary, config=config, charts=charts, pictures=strips, large=large, long=long)
-
-
-def comparison_page(comparison: Comparison) -> str:
-    charts = {
-        title: plots.accuracy_curves(
-            {row.label: [e.summary["incremental_accuracy"] for e in row.entries] for row in rows}
-        )
-        for title, rows in comparison.tables.items()
-    }
-    return _render("comparison", comparison=comparison, charts=charts, headings=HEADINGS)
+    return render("run", summary=summary, config=config, charts=charts, pictures=strips, large=large, long=long)
 
 
 def _large_confusion(summary: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +67,7 @@ def _data_uri(content: str | bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(raw).decode()}"
 
 
-def _render(name: str, **values: Any) -> str:
+def render(name: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("distcl.reporting", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tabulate import tabulate
+
 
 def percent(fraction: float | None) -> str:
     return "–" if fraction is None else f"{100 * fraction:.1f}%"
@@ -47,7 +49,7 @@ def figures(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 
 def markdown_table(headings: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in [headings, ["---"] * len(headings), *rows])
+    return tabulate(rows, headings, "github", disable_numparse=True) + "\n"
 
 
 def cost(summary: dict[str, Any]) -> str:

@@ -86,7 +86,8 @@ def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capaci
                 "(cluster.start_seconds); to run on fewer, set cluster.workers"
             )
         if len(nodes) != reported:
-            log.info("waiting for nodes: %d of %d are up", reported := len(nodes), expected)
+            reported = len(nodes)
+            log.info("waiting for nodes: %d of %d are up", reported, expected)
         time.sleep(1)
     return Capacity(nodes)
 
@@ -95,7 +96,6 @@ def promised(file: dict[str, Any]) -> Capacity:
     """The head, and as many of each node type as the autoscaler may start."""
     types, workers = file["available_node_types"], []
     for name, kind in sorted(types.items(), key=lambda item: -item[1]["resources"].get("GPU", 0)):
-        workers += [kind["resources"]] * kind.get(
-            "max_workers", 0 if name == file["head_node_type"] else file["max_workers"]
-        )
+        by_default = 0 if name == file["head_node_type"] else file["max_workers"]
+        workers += [kind["resources"]] * kind.get("max_workers", by_default)
     return Capacity([types[file["head_node_type"]]["resources"], *workers[: file["max_workers"]]])

@@ -9,24 +9,27 @@ from pathlib import Path
 
 import torch
 
-import distcl
+from distcl.common.signals import keeping_sigterm
 from distcl.errors import InputError
 from distcl.runtime.capacity import Capacity, Node, of_cluster
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
 from distcl.settings import ClusterConfig
-from distcl.signals import keeping_sigterm
 
 log = logging.getLogger(__name__)
 
 
 def inline_pool(config: ClusterConfig) -> Pool:
+    return Pool(_inline_backend(config))
+
+
+def _inline_backend(config: ClusterConfig) -> InlineBackend:
     cuda = torch.cuda.is_available()
     if config.gpus_per_worker not in ("auto", 0) and not cuda:
         raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
     device = torch.device("cuda" if cuda and config.gpus_per_worker != 0 else "cpu")
-    return Pool(InlineBackend(device, config.cpus_per_worker))
+    return InlineBackend(device, config.cpus_per_worker)
 
 
 def computes_here(config: ClusterConfig, address: str | None) -> bool:
@@ -41,12 +44,11 @@ def open_pool(
     """`modules`: the user's own, which the workers need too."""
     with connected(config, address, modules) as capacity:
         if capacity is None:
-            pool = inline_pool(config)
-            with closing(pool.backend):
-                log.info("working in this process: %s", pool.backend.worker.describe())  # type: ignore[attr-defined]
-                yield pool
+            with closing(_inline_backend(config)) as inline:
+                log.info("working in this process: %s", inline.worker.describe())
+                yield Pool(inline)
             return
-        from distcl.runtime.actors import ActorBackend
+        from distcl.runtime.ray_backend import ActorBackend
 
         with closing(ActorBackend(capacity.workers(config, units), capacity.gpu_share(config), config)) as backend:
             backend.start()
@@ -70,7 +72,7 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
     try:
         private = _is_private(address)
         # Ray puts the current folder first on its workers' path, and that folder may be somebody's run.
-        harmless = Path(distcl.__file__).parent.parent if private else Path(os.sep)
+        harmless = Path(__file__).parents[2] if private else Path(os.sep)
         with keeping_sigterm(), chdir(Path.cwd() if modules else harmless):
             if address is None:
                 start_local_ray()

@@ -7,44 +7,14 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
+import safetensors
 
 from distcl.errors import InputError
-from distcl.store.files import Folder
+from distcl.store.folder import Folder
 from distcl.store.migrations import FORMAT, Parts, upgrade_checkpoint
+from distcl.store.serialisation import DamagedError, decode, encode
 
 log = logging.getLogger(__name__)
-
-
-class DamagedError(InputError):
-    """What a run has stored is not whole."""
-
-
-def encode(tree: Any) -> bytes:
-    """A safetensors file. Its metadata holds the tree as JSON, with `{"$array": name}` for each array."""
-    arrays: dict[str, np.ndarray] = {}
-
-    def extract(leaf: object) -> object:
-        if isinstance(leaf, np.generic):
-            return leaf.item()
-        if not isinstance(leaf, np.ndarray):
-            raise TypeError(f"a {type(leaf).__name__} cannot be stored")
-        name = str(len(arrays))
-        arrays[name] = np.asarray(leaf, order="C")
-        return {"$array": name}
-
-    structure = json.dumps(tree, default=extract)
-    return safetensors.numpy.save(arrays, {"tree": structure})
-
-
-def decode(content: bytes) -> Any:
-    arrays = safetensors.numpy.load(content)
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return json.loads(
-        header["__metadata__"]["tree"],
-        object_hook=lambda node: arrays[node["$array"]] if "$array" in node else node,
-    )
 
 
 def section(parts: Parts, prefix: str) -> Parts:
@@ -57,7 +27,7 @@ class Checkpoints:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._manifest: str | None = None
-        self._parts: dict[str, tuple[Any, str]] = {}
+        self._parts: dict[str, tuple[object, str]] = {}
 
     def save(self, parts: Parts) -> None:
         intact = {file for _, file in self._parts.values()}
@@ -65,7 +35,8 @@ class Checkpoints:
         saved = {}
         known = {id(tree): file for tree, file in self._parts.values()}  # trees never change
         for name, tree in parts.items():
-            if (file := known.get(id(tree))) is None:
+            file = known.get(id(tree))
+            if file is None:
                 content = encode(tree)
                 file = _file_name(content)
                 if file not in intact:
@@ -121,7 +92,7 @@ class Checkpoints:
         found = (name for name in self.folder.list("checkpoints") if re.fullmatch(r"\d+\.json", name))
         return sorted(found, key=lambda name: -int(name.removesuffix(".json")))
 
-    def _read(self, manifest: str, only: str | None) -> tuple[int, dict[str, tuple[Any, str]]]:
+    def _read(self, manifest: str, only: str | None) -> tuple[int, dict[str, tuple[object, str]]]:
         listing = json.loads(self.folder.read(f"checkpoints/{manifest}"))
         if listing["format"] > FORMAT:
             raise InputError(f"{self.folder.location} has format {listing['format']}: upgrade distcl to open it")

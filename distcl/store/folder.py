@@ -1,191 +1,155 @@
-"""A run's folder."""
+"""A folder on a disk or in an object store, through `pyarrow.fs`."""
 
-import itertools
-from collections.abc import Iterator
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from distcl.config import Config, refuse_code, resolve_config
-from distcl.errors import InputError
-from distcl.parsing import Overrides, flatten, parse_config
-from distcl.settings import READING_KEYS
-from distcl.store.checkpoints import Checkpoints, DamagedError
-from distcl.store.disk import PARTIAL
-from distcl.store.files import Folder
-from distcl.store.migrations import Parts, upgrade_config
-from distcl.store.summary import read_summary
+from filelock import FileLock, Timeout
+from pyarrow import fs
 
-FINDING_KEYS = ("source", *READING_KEYS)
-CACHE = "cache"
-"""Keeps a pretrained trunk's features for `resume`, until the run ends."""
+from distcl.common.addresses import above, below, is_remote, open_store
+from distcl.errors import DistclError, InputError, refuse_non_utf8
+from distcl.store.disk import make_folder, write_whole
+from distcl.store.lease import Lease
 
+Location = str | os.PathLike[str]
 
-class Origin(NamedTuple):
-    """The run that an update builds on."""
-
-    location: str
-    model_hash: str
+LOCK_SECONDS = 1
+"""A writer that has just been killed may hold its lock for a moment."""
 
 
-class RunFolder(Folder):
-    """`config.yaml` marks a run as begun, and `summary.json` as finished."""
+class Folder:
+    lock_name = "lock"
 
-    lock_name = "checkpoints/lock"
-
-    @classmethod
-    def unused(cls, name: str, config: Config) -> "RunFolder":
-        """`runs/NAME`, or else `runs/NAME-2` and so on; or the one in which this config has left features."""
-        paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-        return next(each for each in map(cls, paths) if not each.has("") or each._left_features(config))
-
-    def config(self, overrides: Overrides = (), *, trust_code: bool) -> Config:
-        """It imports the user's own modules that the run names, if they are trusted."""
-        tree = self._config_tree()
-        if not trust_code and self.has("config.yaml"):
-            refuse_code(self._written_config())
-        return resolve_config(tree, overrides, "import" if trust_code else "refuse")
-
-    def described_config(self) -> Config:
-        """For reading alone: it imports nothing."""
-        return resolve_config(self._config_tree(), code="skip")
-
-    def refuse_edits(self, config: Config, trust_code: bool) -> None:
-        """Someone who has edited `config.yaml` expects a change that cannot be made."""
-        if not self.has("config.yaml"):
+    def __init__(self, location: Location) -> None:
+        self.remote = is_remote(location)
+        self.location = os.fspath(location) if self.remote else str(Path(location).expanduser())
+        self._lease: Lease | None = None
+        self._log: Path | None = None
+        if not self.remote:
+            self.files, self.root = fs.LocalFileSystem(), Path(self.location).absolute().as_posix()
+            refuse_non_utf8(self.root)
             return
-        edited = _learning_keys(resolve_config(self._written_config(), code="import" if trust_code else "refuse"))
-        for key, value in _learning_keys(config).items():
-            if edited.get(key) != value:
-                raise InputError(f"{self.child('config.yaml')} was edited: set {key} back to {value}, as the run began")
+        self.files, self.root = open_store(self.location)
 
-    def summary(self) -> dict[str, Any]:
-        if not self.has("summary.json"):
-            self._written_config()  # it may be no run at all
-            raise InputError(f"{self.location} is not finished: `distcl resume` continues it")
-        return read_summary(self)
+    @property
+    def address(self) -> str:
+        """The location, as any process can open it."""
+        return self.location if self.remote else self.root
 
-    def final(self) -> tuple[Parts, Origin]:
-        """A finished run's last checkpoint. An earlier one never stands in for it."""
-        summary, checkpoints = self.summary(), Checkpoints(self)
-        remedy = "`distcl resume` learns it again, if the data is still there"
+    def child(self, name: str) -> str:
+        return below(self.location, name) if self.remote else str(Path(self.location, name))
+
+    def enclosing_sweep(self) -> "Folder | None":
+        with suppress(InputError, OSError):  # the folder above may be closed to this user
+            parent = Folder(above(self.location) if self.remote else Path(self.root).parent)
+            return parent if parent.has("sweep.json") else None
+        return None
+
+    def has(self, name: str) -> bool:
+        return self.files.get_file_info(self._path(name)).type != fs.FileType.NotFound
+
+    def list(self, name: str) -> list[str]:
+        found = self.files.get_file_info(fs.FileSelector(self._path(name), allow_not_found=True))
+        return sorted(info.base_name for info in found)
+
+    def read(self, name: str) -> bytes:
+        with self.files.open_input_stream(self._path(name), compression=None) as stream:
+            return stream.read()
+
+    def read_json(self, name: str) -> Any:
         try:
-            parts = checkpoints.load() or {}
-        except DamagedError as error:
-            raise DamagedError(f"{error}; {remedy}") from None
-        run, model_hash = parts.get("run", {}), checkpoints.hash_of("model")
-        complete = len(run.get("tasks", ())) == len(summary["accuracy_matrix"])
-        if not complete or run["classes"] != summary["classes"] or summary["model_hash"] not in (model_hash, None):
-            raise DamagedError(f"the final model of {self.location} is missing or damaged; {remedy}")
-        return parts, Origin(self.address, model_hash)
+            return json.loads(self.read(name))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.child(name)} is damaged: {error}") from None
 
-    def is_finished(self) -> bool:
-        """And whole."""
-        if not self.has("summary.json"):
-            return False
+    def write(self, name: str, content: bytes) -> None:
+        """The file appears whole or not at all."""
         try:
-            self.final()
-        except DamagedError:
-            return False
-        return True
+            if self._lease:
+                self._lease.check()
+            self._put(name, content)
+        except OSError as error:
+            raise DistclError(f"cannot write {self.child(name)}: {error.strerror or error}") from None
 
-    def origin(self) -> Origin | None:
-        if not self.has("update.json"):
-            return None
+    def write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        """A line for each key. Indenting each number too would make a large summary slow, and several times larger."""
+        lines = (f"  {json.dumps(key)}: {json.dumps(each, ensure_ascii=False)}" for key, each in value.items())
+        self.write(name, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+    def delete(self, name: str) -> None:
+        if self.files.get_file_info(self._path(name)).type == fs.FileType.Directory:
+            self.files.delete_dir(self._path(name))
+        elif self.has(name):
+            self.files.delete_file(self._path(name))
+
+    def make(self, name: str) -> None:
+        if self.files.get_file_info(self.root).type == fs.FileType.File:
+            raise InputError(f"{self.location} is a file, not a folder")
         try:
-            return Origin(**self.read_json("update.json"))
-        except TypeError:
-            raise DamagedError(f"{self.child('update.json')} is damaged") from None
+            if self.remote:
+                self.files.create_dir(self._path(name))
+            else:
+                make_folder(Path(self._path(name)))
+        except OSError as error:
+            raise InputError(f"cannot create {self.location}: {error.strerror or error}") from None
 
     @contextmanager
-    def creating(self, config: Config, origin: Origin | None = None) -> Iterator[None]:
-        """Starts a run here. Bad input leaves nothing behind, unless there is work to keep."""
-        self._refuse_contents(config)
-        existed = self.has("")
-        self.make("checkpoints")
-        cleared = False
+    def locked(self) -> Iterator[None]:
+        """Admits one writer. A dead one's lock is freed by the system or, in an object store, runs out."""
+        if self.remote:
+            lease = Lease(
+                self.location, lambda: self.read(self.lock_name) if self.has(self.lock_name) else b"", self._beat
+            )
+            lease.acquire()
+            self._lease = lease
+            try:
+                yield
+            finally:
+                self._lease = None
+                lease.release()
+            return
         try:
-            with self.locked():
-                self._refuse_contents(config)  # another run may have come and gone meanwhile
-                Checkpoints(self).prune()
-                if origin:
-                    self.write_json("update.json", origin._asdict())
-                else:
-                    self.delete("update.json")
-                self.write_config(config)
-                try:
-                    yield
-                except InputError:
-                    if not self._has_learned() and not self.list(CACHE):
-                        Checkpoints(self).prune()
-                        for name in (CACHE, "log.txt", "config.yaml", "update.json"):
-                            self.delete(name)
-                        cleared = True
-                    raise
-        finally:
-            if cleared:
-                self.delete("checkpoints" if existed else "")
+            lock = FileLock(self._path(self.lock_name)).acquire(timeout=LOCK_SECONDS)
+        except Timeout:
+            raise InputError(f"another process is writing to {self.location}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.location} ({error.strerror}): copy it to where you can") from None
+        with lock:
+            yield
 
-    def write_config(self, config: Config) -> None:
-        self.write("config.yaml", config.to_yaml().encode())
+    @contextmanager
+    def log_file(self) -> Iterator[Path]:
+        """A file to append to. Objects cannot grow, so an object store gets a copy with each beat of the lease."""
+        if not self.remote:
+            yield Path(self._path("log.txt"))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            log = Path(scratch, "log.txt")
+            log.write_bytes(self.read("log.txt") if self.has("log.txt") else b"")
+            self._log = log
+            try:
+                yield log
+            finally:
+                self._log = None
+                with suppress(DistclError):
+                    self.write("log.txt", log.read_bytes())
 
-    def _written_config(self) -> dict[str, Any]:
-        if not self.has("config.yaml") or not (self.has("checkpoints") or self.has("summary.json")):
-            reason = "it lacks config.yaml or checkpoints/" if self.has("") else "it does not exist"
-            raise InputError(f"{self.location} is not a run folder: {reason}")
-        return upgrade_config(parse_config(self.read("config.yaml"), self.child("config.yaml")))
+    def _beat(self, content: bytes) -> None:
+        self._put(self.lock_name, content)
+        if log := self._log:
+            self._put("log.txt", log.read_bytes())
 
-    def _config_tree(self) -> dict[str, Any]:
-        """The checkpoint's. `config.yaml` can be edited, so it only says how to find the data, and what works on it."""
-        stored = None
-        with suppress(DamagedError):
-            stored = Checkpoints(self).config()
-        if stored is not None and not self.has("config.yaml"):
-            return stored
-        written = self._written_config()
-        if stored is None or stored == written:
-            return written
-        keys = dict(flatten(written))
-        finding = {key: keys[f"data.{key}"] for key in FINDING_KEYS if f"data.{key}" in keys}
-        return stored | {"data": stored["data"] | finding, "cluster": written.get("cluster")}
+    def _path(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
 
-    def _has_learned(self) -> bool:
-        """An update's first checkpoint holds only what it inherits, and has seen no data."""
-        try:
-            parts = Checkpoints(self).load()
-        except DamagedError:
-            return True
-        return self.has("summary.json") or bool(parts and parts["run"]["fingerprint"])
-
-    def _can_start_again(self, config: Config) -> bool:
-        """Whether this same config stopped here before it had learned anything."""
-        if self.has("summary.json"):
-            return False
-        with suppress(InputError):
-            before, now = self._written_config(), parse_config(config.to_yaml().encode(), "the config")
-            return before | {"cluster": None} == now | {"cluster": None} and not self._has_learned()
-        return False
-
-    def _left_features(self, config: Config) -> bool:
-        with suppress(InputError):
-            if self.has(CACHE) and self._can_start_again(config):
-                with self.locked():
-                    return True
-        return False
-
-    def _refuse_contents(self, config: Config) -> None:
-        if self.has("config.yaml") and self.has("checkpoints"):
-            if self._can_start_again(config):
-                return
-            raise InputError(f"{self.location} already holds a run: choose another --out, or use `distcl resume`")
-        if Path(self.root).is_file() and not self.remote:
-            raise InputError(f"{self.location} is a file, not a folder")
-        # A run that was killed as it started leaves only these.
-        leftovers = {"checkpoints", "update.json", f"update.json{PARTIAL}", f"config.yaml{PARTIAL}"}
-        names = set(self.list(""))
-        if names - leftovers or (names and "checkpoints" not in names) or set(self.list("checkpoints")) - {"lock"}:
-            raise InputError(f"{self.location} is not empty: choose another --out")
-
-
-def _learning_keys(config: Config) -> dict[str, Any]:
-    return dict(flatten(config.model_dump(exclude={"cluster": True, "data": set(FINDING_KEYS)})))
+    def _put(self, name: str, content: bytes) -> None:
+        if self.remote:
+            with self.files.open_output_stream(self._path(name), compression=None) as stream:
+                stream.write(content)
+            return
+        write_whole(Path(self._path(name)), content)

@@ -5,17 +5,23 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from distcl.parsing import parse_config
 from distcl.settings import DATA_SETS
-from distcl.store.files import Folder
+from distcl.settings.parsing import parse_config
+from distcl.store.folder import Folder
+from distcl.store.serialisation import Tree
+
+if TYPE_CHECKING:
+    from distcl.data.fingerprint import Fingerprint
 
 FORMAT = 2
 UNKNOWN = "unknown"
 """Stands for a fingerprint that can no longer be computed."""
+OF_PIXELS = "pixels:"
+"""Marks a fingerprint that was taken of the decoded pixels, and not of the images' digests."""
 
-Parts = dict[str, Any]
+Parts = dict[str, Tree]
 Summary = dict[str, Any]
 
 
@@ -24,6 +30,13 @@ def upgrade_checkpoint(parts: Parts, stored_format: int, folder: Folder) -> Part
     for version in range(stored_format, FORMAT):
         parts = _CHECKPOINT_STEPS[version](parts, folder)
     return parts
+
+
+def is_same_data(stored: str | None, at_hand: "Fingerprint") -> bool:
+    """Whether a run's `stored` fingerprint is that of the data at hand."""
+    if stored and stored.startswith(OF_PIXELS):
+        return stored == OF_PIXELS + at_hand.of_pixels()
+    return stored in (at_hand.of_digests, UNKNOWN)
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +67,8 @@ def _checkpoint_from_1(parts: Parts, folder: Folder) -> Parts:
         return parts
     run = dict(parts["run"])
     shape, resampling, crop = run["inputs"]["shape"], "bilinear", 1.0
-    run["fingerprint"] = run.pop("data")
+    fingerprint = run.pop("data")
+    run["fingerprint"] = fingerprint and OF_PIXELS + fingerprint
     if trunk := parts.get("model/network/trunk"):
         shape, resampling, crop = trunk["frame"]
         kept = {key: value for key, value in trunk.items() if key != "frame"}

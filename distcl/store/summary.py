@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from distcl.errors import InputError
-from distcl.store.checkpoints import DamagedError
-from distcl.store.files import Folder
+from distcl.store.folder import Folder
 from distcl.store.migrations import FORMAT, upgrade_summary
+from distcl.store.serialisation import DamagedError
 
 Curve = Annotated[list[float | None], Field(min_length=1)]
 

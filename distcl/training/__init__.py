@@ -1,1 +1,1 @@
-"""The one training loop, and its form for classifiers."""
+"""The one training loop, its form for classifiers, and the workspace that runs it on the pool."""

@@ -3,21 +3,45 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcl.arrays import Tree, arrays_in, load_weights, to_numpy, weights_of
+from distcl.common.arrays import Weights, arrays_of, load_weights, weights_of
+from distcl.common.randomness import Key, reseed
 from distcl.errors import DivergedError
-from distcl.randomness import Key, reseed
+from distcl.store.serialisation import arrays_in
 from distcl.training.updates import GraphedUpdates, Loss, can_replay, parameters_of, update
 
 SYNC_STEPS = 50
 """Steps between looks at the losses on a GPU, where a look stalls the device."""
 
+R_co = TypeVar("R_co", covariant=True)
 
-class Loop(ABC):
+
+@dataclass(frozen=True)
+class Progress:
+    """All that another worker needs to go on."""
+
+    model: Weights
+    optimizers: list[list[Weights]]
+    """For each optimiser and each of its parameters, the moments."""
+    losses: np.ndarray
+    """Of the steps taken."""
+    steps: int
+    """How many there will be in all."""
+
+
+@dataclass(frozen=True)
+class Finished(Generic[R_co]):
+    result: R_co
+    losses: np.ndarray
+
+
+class Loop(ABC, Generic[R_co]):
     """A subclass builds its model and optimisers, and says what one step does.
 
     Torch's random streams are keyed before construction and before each step, so a subclass just draws.
@@ -29,7 +53,7 @@ class Loop(ABC):
 
     def __init__(self, device: torch.device, key: Key) -> None:
         self.device, self.key = device, key
-        self.done = 0
+        self.done, self._losses = 0, np.empty(0, np.float32)
         self._graphs: GraphedUpdates | None = None
         reseed(device, *key)
 
@@ -48,28 +72,31 @@ class Loop(ABC):
             self._graphs = GraphedUpdates(self.device)
         return (self._graphs or update)(loss_of, batch, optimizer, lr, clip)
 
-    def result(self) -> Tree:
-        return weights_of(self.model)
+    @abstractmethod
+    def result(self) -> R_co:
+        """What the finished loop gives. Its annotation says how to read it back from a checkpoint."""
 
-    def advance(self, progress: Tree | None, seconds: float) -> Tree:
-        """Goes on from `progress` for about `seconds`, and returns the next progress, or the `result`."""
-        if progress is not None and len(progress["losses"]) != self.done:
-            self._restore(progress)
-        losses = [np.empty(0, np.float32) if progress is None else progress["losses"]]
-        deadline = time.monotonic() + seconds
+    def advance(self, seconds: float) -> Progress | Finished[R_co]:
+        """Goes on for about so long."""
+        losses, deadline = [self._losses], time.monotonic() + seconds
         while self.done < self.steps:
             losses.append(self._run(SYNC_STEPS if self.device.type == "cuda" else 1))
             if time.monotonic() >= deadline:
                 break
+        self._losses = np.concatenate(losses)
 
-        if self.done == self.steps:
-            state = {"result": self.result()}
-        else:
-            moments = [[o.state.get(p, {}) for p in parameters_of(o)] for o in self.optimizers]
-            state = {"model": weights_of(self.model), "optimizers": to_numpy(moments)}
-        if not all(np.isfinite(array).all() for array in arrays_in(state)):
+        outcome = Finished(self.result(), self._losses) if self.done == self.steps else self._progress()
+        if not all(np.isfinite(array).all() for array in arrays_in(outcome)):
             raise self._diverged("a weight is no longer finite", self.done - 1)
-        return state | {"losses": np.concatenate(losses), "steps": self.steps}
+        return outcome
+
+    def restore(self, progress: Progress) -> None:
+        load_weights(self.model, progress.model)
+        for optimizer, moments in zip(self.optimizers, progress.optimizers):
+            for parameter, saved in zip(parameters_of(optimizer), moments):
+                optimizer.state[parameter] = {name: _like(parameter, value) for name, value in saved.items()}
+        self._losses, self.done = progress.losses, len(progress.losses)
+        self._graphs = None  # they point to the old moments
 
     def finish(self) -> None:
         """Takes all remaining steps, for work that is too short to be worth a checkpoint."""
@@ -82,18 +109,18 @@ class Loop(ABC):
             reseed(self.device, *self.key, index)
             pending.append(self.step(index).detach().float())
         losses = torch.stack(pending).cpu().numpy()
-        if not (finite := np.isfinite(losses)).all():
+        finite = np.isfinite(losses)
+        if not finite.all():
             raise self._diverged(f"the loss became {losses[finite.argmin()]}", self.done + int(finite.argmin()))
         self.done += len(losses)
         return losses
 
-    def _restore(self, progress: Tree) -> None:
-        load_weights(self.model, progress["model"])
-        for optimizer, moments in zip(self.optimizers, progress["optimizers"]):
-            for parameter, saved in zip(parameters_of(optimizer), moments):
-                optimizer.state[parameter] = {name: _like(parameter, value) for name, value in saved.items()}
-        self.done = len(progress["losses"])
-        self._graphs = None  # they point to the old moments
+    def _progress(self) -> Progress:
+        moments = [
+            [arrays_of(optimizer.state.get(parameter, {})) for parameter in parameters_of(optimizer)]
+            for optimizer in self.optimizers
+        ]
+        return Progress(weights_of(self.model), moments, self._losses, self.steps)
 
     def _diverged(self, what: str, step: int) -> DivergedError:
         _, task, name = self.key

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Weights
+from distcl.common.arrays import Weights, read_only_tensor, weights_of
+from distcl.common.randomness import Key, numpy_rng, reseed
 from distcl.data.augment import augment
 from distcl.data.split import Split
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import Classifier, pixels, place
-from distcl.randomness import Key, numpy_rng, reseed
+from distcl.models.trunk import TrunkModule
 from distcl.settings import TrainConfig
-from distcl.training.loop import Loop
+from distcl.training.loop import Loop, R_co
 
 WARM_UP = 0.1
 AUGMENTED_VALUES = 2**25
@@ -43,14 +44,26 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-class Supervised(Loop):
+def _parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, object]]:
+    """At the rate that suits new weights, a pretrained model would soon lose what it knows."""
+    trunks = [module for module in model.modules() if isinstance(module, TrunkModule) and not module.has_adapters]
+    pretrained = {parameter for trunk in trunks for parameter in trunk.parameters()}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, object]] = [
+        {"params": [parameter for parameter in trained if parameter not in pretrained]},
+        {"params": [parameter for parameter in trained if parameter in pretrained], "lr_factor": config.pretrained_lr},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+class Supervised(Loop[R_co]):
     """A subclass calls `start` with its model, and may replace `loss` and `batches`."""
 
     def start(self, model: nn.Module, data: Split, config: TrainConfig) -> None:
         self.model, self.config = place(model, self.device), config
-        self.images = torch.tensor(data.images, device=self.device)
+        self.images = read_only_tensor(data.images, self.device)
         self.labels = torch.tensor(data.labels, device=self.device)
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        parameters = _parameter_groups(model, config)
         if config.optimizer == "adam":
             self.optimizers = [torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)]
         else:
@@ -104,7 +117,7 @@ class Supervised(Loop):
             return (self._compiled or self.loss)(images, rows)
 
 
-class ClassifierTraining(Supervised):
+class ClassifierTraining(Supervised[Weights]):
     """Trains a classifier for `classes`, starting from an earlier one's weights if there are any."""
 
     def __init__(
@@ -115,8 +128,11 @@ class ClassifierTraining(Supervised):
         config: TrainConfig,
         architecture: Architecture,
         classes: int,
-        weights: Weights | None,
+        weights: Weights | None = None,
         dropout: float = 0.0,
     ) -> None:
         super().__init__(device, key)
         self.start(Classifier(architecture, classes, dropout).inherit(weights), data, config)
+
+    def result(self) -> Weights:
+        return weights_of(self.model)

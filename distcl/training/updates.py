@@ -35,7 +35,7 @@ def update(loss_of: Loss, batch: Sequence[Tensor], optimizer: Optimizer, lr: flo
     if clip:
         nn.utils.clip_grad_norm_(parameters, clip)
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group["lr_factor"] if "lr_factor" in group else lr
     optimizer.step()
     return loss.detach()
 

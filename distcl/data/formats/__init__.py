@@ -11,21 +11,24 @@ from distcl.data.formats.npz import npz_readings
 from distcl.data.formats.parquet import is_shard, shard_readings
 from distcl.data.formats.readings import Content, Reading, Request, Source, source_of
 from distcl.data.formats.tables import TABLE_SUFFIXES, Finder, table_readings
-from distcl.data.listing import File, Listing, describe, kinds_of, list_archive, list_folder, shared_depth
+from distcl.data.listing import File, Listing, Member, describe, kinds_of, list_archive, shared_depth
 from distcl.data.pixels import SUFFIXES, is_image
 from distcl.errors import InputError, suggest
 
-__all__ = ["Request", "Source", "read_path"]
+__all__ = ["Request", "Source", "read_listing"]
 
 FORMATS = "class folders, a table of files and labels (CSV, TSV, JSON Lines), Parquet, .npz, IDX, or a .zip of these"
 
 
-def read_path(path: Path, request: Request) -> Source:
-    listing = _list(path)
+def read_listing(listing: Listing, request: Request) -> Source:
+    if listing.beside and listing.files[0].suffix == ".zip":
+        listing = list_archive(listing.files[0])
+    elif listing.beside:
+        _refuse_unknown_format(listing.files[0])
     readings = _readings(listing, request)
-    archives = [file for file in listing.files if file.suffix == ".zip" and file.member is None]
+    archives = [file for file in listing.files if file.suffix == ".zip" and not isinstance(file.elsewhere, Member)]
     if not readings and len(archives) == 1:
-        source = read_path(Path(archives[0].path), request)
+        source = read_listing(list_archive(archives[0]), request)
         source.left_out.update(listing.left_out + kinds_of([file for file in listing.files if file not in archives]))
         return source
 
@@ -37,30 +40,27 @@ def read_path(path: Path, request: Request) -> Source:
     return source_of(content, reading.about, request.for_training)
 
 
-def _list(path: Path) -> Listing:
-    if path.is_dir():
-        return list_folder(path)
-    if path.suffix.lower() == ".zip":
-        return list_archive(path)
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a workbook: save its sheet as CSV, and give that file")
-    if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt", ".npz") or not path.is_file():
-        raise InputError(f"{path} is none of: {FORMATS}")
-    return Listing(path, [File((path.name,), str(path))])
+def _refuse_unknown_format(file: File) -> None:
+    if file.suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{file.path} is a workbook: save its sheet as CSV, and give that file")
+    is_regular = file.elsewhere is not None or Path(file.path).is_file()
+    if file.suffix not in (*TABLE_SUFFIXES, ".txt", ".npz") or not is_regular:
+        raise InputError(f"{file.path} is none of: {FORMATS}")
 
 
 def _readings(listing: Listing, request: Request) -> list[Reading]:
     images = [file for file in listing.files if is_image(file)]
     folders = folder_readings(listing, images, request.expected)
 
-    alone = listing.path.is_file() and listing.path.suffix.lower() != ".zip"
-    others = listing.files if alone else _holding_data(listing.files, images)
+    beside = listing.beside
+    others = listing.files if beside else _holding_data(listing.files, images)
     unwrapped = _unwrapped([*images, *others])
     images, others = unwrapped[: len(images)], unwrapped[len(images) :]
     shards = [file for file in others if file.suffix == ".parquet" and is_shard(file)]
-    tables = [file for file in others if file.suffix in (*TABLE_SUFFIXES, ".txt") and file not in shards]
-    if alone:
-        finder = Finder(lambda: [file for file in list_folder(listing.path.parent).files if file.suffix in SUFFIXES])
+    in_shards = set(shards)
+    tables = [file for file in others if file.suffix in (*TABLE_SUFFIXES, ".txt") and file not in in_shards]
+    if beside:
+        finder = Finder(lambda: [file for file in beside().files if file.suffix in SUFFIXES])
     else:
         finder = Finder(lambda: images)
     listed = table_readings(tables, finder, request)

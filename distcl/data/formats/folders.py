@@ -170,4 +170,4 @@ def _refuse_empty_classes(listing: Listing, levels: list[ClassLevel]) -> None:
     for parts in sorted({*listing.empty, *(file.parts[:-1] for file in listing.files)}):
         for depth, name in enumerate(parts):
             if parts[:depth] in trained and name not in trained[parts[:depth]].children:
-                raise InputError(f"class folder {listing.path.joinpath(*parts[: depth + 1])} has no images")
+                raise InputError(f"class folder {'/'.join([listing.path, *parts[: depth + 1]])} has no images")

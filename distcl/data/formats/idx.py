@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from distcl import memory
+from distcl.common import memory
 from distcl.data.formats.columns import class_names
 from distcl.data.formats.naming import data_sets, first_for_training, split_of_file
 from distcl.data.formats.readings import Content, Part, Reading, Request

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.lib import format as npy
 
-from distcl import memory
+from distcl.common import memory
 from distcl.data.formats.columns import class_names, pick
 from distcl.data.formats.naming import data_sets, is_plain, split_of, split_of_file
 from distcl.data.formats.readings import UNLABELLED, Content, Part, Reading, Request

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import charset_normalizer
 
-from distcl import memory
+from distcl.common import memory
 from distcl.data.formats.columns import plain_cells
 from distcl.data.formats.parquet import read_columns
 from distcl.data.listing import File

@@ -37,7 +37,7 @@ class Finder:
         if not parts or "\0" in cell:
             return []
         from_table = split_path(os.path.normpath("/".join((*table.parts[:-1], *parts))))
-        if table.member is None and has_image_suffix(cell):
+        if table.elsewhere is None and has_image_suffix(cell):
             path = Path(table.path).parent / cell.replace("\\", "/")
             if os.path.isfile(path):  # noqa: PTH113 (a Path fails on a long name)
                 return [File(from_table, os.path.normpath(path))]

@@ -1,10 +1,12 @@
 """Each class here registers a method, and holds its keys."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import NetworkConfig, Share, TrainConfig, TrunkConfig, method
+from distcl.errors import InputError
+from distcl.methods.rehearsal.config import Fraction, GeneratorConfig, RehearsalConfig
+from distcl.settings import NetworkConfig, Share, TrainConfig, method
 
 
 class TrainedConfig(NetworkConfig):
@@ -20,7 +22,7 @@ class FinetuneConfig(TrainedConfig):
     revisits = True
 
 
-@method("joint", "baselines.bounds:Joint")
+@method("joint", "baselines.bounds:Finetune")
 class JointConfig(FinetuneConfig):
     """The upper bound: trains a fresh network on all the data so far."""
 
@@ -64,6 +66,10 @@ class PrototypeConfig(NetworkConfig):
 class PassConfig(PrototypeConfig):
     """PASS: replays noisy class prototypes, and learns each class's four rotations."""
 
+    @property
+    def needs_pixels(self) -> bool:
+        return True
+
 
 @method("il2a", "baselines.il2a:Il2a")
 class Il2aConfig(PrototypeConfig):
@@ -71,6 +77,10 @@ class Il2aConfig(PrototypeConfig):
 
     semantic: NonNegativeFloat = 2.0
     """γ: scales the covariances."""
+
+    @property
+    def needs_pixels(self) -> bool:
+        return True
 
 
 @method("ssre", "baselines.ssre:Ssre")
@@ -81,9 +91,50 @@ class SsreConfig(PrototypeConfig):
     """σ: the cosine to an old prototype above which an image distils."""
 
 
-class FrozenConfig(TrunkConfig):
+@method("dgr", "baselines.dgr:Dgr")
+class DgrConfig(RehearsalConfig):
+    """Deep generative replay: one generator for all classes, whose samples the previous classifier labels."""
+
+    fixed = (*RehearsalConfig.fixed, "replay", "generator.kind", "generator.width")
+
+    generator: GeneratorConfig = GeneratorConfig()
+    real_weight: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """r: weight of a real image in the loss; a replayed one has 1 − r."""
+    replay: Literal["latest", "each"] = "latest"
+    """A generator learns the past from the one before it, or from each earlier one in equal parts."""
+
+    @model_validator(mode="after")
+    def _unconditional(self) -> Self:
+        if self.generator.kind == "conditional":
+            raise ValueError("generator.kind: dgr's generator knows no classes; choose mlp or conv")
+        return self
+
+    def units(self, classes: int) -> int:
+        return 2
+
+
+@method("icarl", "baselines.icarl:Icarl")
+class IcarlConfig(RehearsalConfig):
+    """iCaRL: herded exemplars, distillation, and the nearest exemplar mean."""
+
+    dropout: Fraction = 0.0
+    """Dropout before the head."""
+    exemplars: PositiveInt = 2000
+    """K: real images kept, over all classes."""
+
+    def check(self, classes: int) -> None:
+        if self.exemplars < classes:
+            raise InputError(f"method.exemplars: {classes} classes need one each, but there are {self.exemplars}")
+
+
+class FrozenConfig(NetworkConfig):
     train: TrainConfig = TrainConfig(epochs=2, lr=3e-3)
-    """The first task, which trains the extractor unless it is `pretrained`."""
+    """The first task, which trains the extractor unless that is a frozen `pretrained` model."""
+
+    @property
+    def needs_pixels(self) -> bool:
+        """With a frozen pretrained model nothing is trained, and so nothing augmented."""
+        return False
 
 
 @method("fetril", "baselines.fetril:Fetril")

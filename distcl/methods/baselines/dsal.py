@@ -1,31 +1,48 @@
 """DS-AL: dual-stream analytic learning (Zhuang et al., AAAI 2024)."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.arrays import Tree
+from distcl.common.randomness import Key, numpy_rng
 from distcl.methods.baselines.config import DsalConfig
-from distcl.methods.baselines.frozen import FrozenFeatures, Readout
-from distcl.methods.footprint import DOUBLE, FLOAT, Need, Scale
-from distcl.randomness import Key, numpy_rng
+from distcl.methods.baselines.frozen import Fitter, FrozenFeatures, without_copy
+from distcl.methods.shared.footprint import DOUBLE, FLOAT, Need, Scale
+from distcl.methods.state import Entry
+from distcl.models.classifier import Readout
 
 SHARPNESS = 10
 """Turns regression outputs into logits, for confidences. It changes no label."""
 BLOCK = 4096
 
 
-class DsalReadout(Readout[DsalConfig]):
-    """Recursive least squares in its information form: each stream keeps its `gram` matrix and its `weight`."""
+@dataclass(frozen=True)
+class Stream:
+    """Recursive least squares in its information form."""
 
-    def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> Tree:
-        size = self.config.expansion
-        expand = self.memory.get("expand")
-        if expand is None:
-            expand = features.new_tensor(numpy_rng(*key, "expand").standard_normal((features.shape[1], size)))
+    gram: np.ndarray
+    """[expansion, expansion]"""
+    weight: np.ndarray
+    """[expansion, classes]"""
+
+
+@dataclass(frozen=True)
+class Streams:
+    expand: np.ndarray
+    """[D, expansion]: the random layer."""
+    main: Stream
+    second: Stream
+
+
+class DsalFitter(Fitter[DsalConfig, Streams]):
+    def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> Streams:
+        size, known = self.config.expansion, self.known
+        drawn = known.expand if known else numpy_rng(*key, "expand").standard_normal((features.shape[1], size))
+        expand = features.new_tensor(drawn)
         # X and T are the two streams' inputs and Y the one-hot labels, which are never built: XᵀX, XᵀY and so on.
         xx, tt, tx = (features.new_zeros(size, size, dtype=torch.float64) for _ in range(3))
         yx, yt = (features.new_zeros(classes, size, dtype=torch.float64) for _ in range(2))
@@ -37,36 +54,41 @@ class DsalReadout(Readout[DsalConfig]):
             tx.addmm_(t.T, x)
             yx.index_add_(0, block_labels, x)
             yt.index_add_(0, block_labels, t)
-        main = self._regress("main", xx, yx.T)
+        main_gram, main_weight = self._regress(known.main if known else None, xx, yx.T)
         present = labels.bincount(minlength=classes) > 0  # previous label cleansing: other classes' targets stay at 0
-        residue = (yt.T - tx @ main["weight"]) * present
-        return {"expand": expand, "main": main, "second": self._regress("second", tt, residue)}
+        residue = (yt.T - tx @ main_weight) * present
+        second_gram, second_weight = self._regress(known.second if known else None, tt, residue)
+        main = Stream(without_copy(main_gram), without_copy(main_weight))
+        return Streams(without_copy(expand), main, Stream(without_copy(second_gram), without_copy(second_weight)))
 
-    def logits(self, features: Tensor) -> Tensor:
-        expanded = F.normalize(features) @ self.memory["expand"]
-        return torch.cat([expanded.relu(), expanded.tanh()], 1) @ self._weight
-
-    @cached_property
-    def _weight(self) -> Tensor:
-        """[2 × expansion, classes]: both streams, as they count in the logits."""
-        main, second = (self.memory[stream]["weight"].float() for stream in ("main", "second"))
-        return torch.cat([main, self.config.compensation * second]).mul_(SHARPNESS)
-
-    def _regress(self, stream: str, xx: Tensor, xy: Tensor) -> dict[str, Tensor]:
-        """W ← W + (G + XᵀX)⁻¹ (XᵀY − XᵀX W), which is ridge regression on all inputs so far."""
-        if known := self.memory.get(stream):
-            gram, old = known["gram"] + xx, known["weight"]
+    def _regress(self, known: Stream | None, xx: Tensor, xy: Tensor) -> tuple[Tensor, Tensor]:
+        """The next G and W. W ← W + (G + XᵀX)⁻¹ (XᵀY − XᵀX W), which is ridge regression on all inputs so far."""
+        if known:
+            gram, old = self.tensor(known.gram).add_(xx), self.tensor(known.weight)
         else:
             gram, old = xx.diagonal_scatter(xx.diagonal() + self.config.ridge), xy[:, :0]
         errors = xy.clone()
         errors[:, : old.shape[1]] -= xx @ old
         weight = torch.cholesky_solve(errors, torch.linalg.cholesky(gram))
         weight[:, : old.shape[1]] += old
-        return {"gram": gram, "weight": weight}
+        return gram, weight
 
 
-class Dsal(FrozenFeatures[DsalConfig]):
-    readout = DsalReadout
+class DsalReadout(Readout):
+    def __init__(self, device: torch.device, config: DsalConfig, streams: Streams) -> None:
+        super().__init__()
+        self.expand = torch.tensor(streams.expand, device=device)
+        main, second = (torch.tensor(each.weight, device=device).float() for each in (streams.main, streams.second))
+        self.weight = torch.cat([main, config.compensation * second]).mul_(SHARPNESS)
+
+    def forward(self, features: Tensor) -> Tensor:
+        expanded = F.normalize(features) @ self.expand
+        return torch.cat([expanded.relu(), expanded.tanh()], 1) @ self.weight
+
+
+class Dsal(FrozenFeatures[DsalConfig, Streams]):
+    statistics = Entry("readout", Streams)
+    fitter, readout = DsalFitter, DsalReadout
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         yield from super().needs(scale)

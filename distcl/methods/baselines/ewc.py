@@ -1,15 +1,19 @@
 """Elastic weight consolidation (Kirkpatrick et al., PNAS 2017), with the tasks' Fisher information summed."""
 
+import warnings
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.func import functional_call, grad, vmap
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, to_torch
 from distcl.methods.baselines.config import EwcConfig
 from distcl.methods.single_network import Lesson, LessonMethod
 from distcl.models.classifier import pixels
+
+GRADIENT_VALUES = 2**22
+"""Images × weights, of the gradients that are held at once."""
 
 
 class EwcLesson(Lesson[EwcConfig]):
@@ -17,7 +21,9 @@ class EwcLesson(Lesson[EwcConfig]):
 
     @cached_property
     def fisher(self) -> list[Tensor]:
-        return to_torch(self.memory, self.device) or [torch.zeros_like(p) for p in self.network.extractor.parameters()]
+        if self.memory:
+            return [torch.tensor(values, device=self.device) for values in self.memory]
+        return [torch.zeros_like(weight) for weight in self.network.extractor.parameters()]
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
         loss = F.cross_entropy(self.model(images)[:, self.rivals_from :], self.labels[rows] - self.rivals_from)
@@ -26,15 +32,23 @@ class EwcLesson(Lesson[EwcConfig]):
         pairs = zip(self.fisher, self.network.extractor.parameters(), self.teacher.extractor.parameters())
         return loss + self.method.stiffness / 2 * sum((f * (now - then).square()).sum() for f, now, then in pairs)
 
-    def remember(self) -> Tree:
+    @torch.no_grad()
+    def remember(self) -> list[Tensor]:
         """Adds the mean squared gradient of the log-probability of a label that the network itself draws."""
-        rows = torch.randperm(len(self.labels))[: self.method.fisher_images].tolist()
+        weights: dict[str, Tensor] = dict(self.network.extractor.named_parameters("extractor"))
+
+        def loss_of_one(weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:
+            return F.cross_entropy(functional_call(self.network, weights, image[None])[:, self.rivals_from :], label)
+
+        rows = torch.randperm(len(self.labels))[: self.method.fisher_images]
         fisher = [each.clone() for each in self.fisher]
-        for row in rows:
-            logits = self.model(pixels(self.images[row : row + 1]))[:, self.rivals_from :]
-            loss = F.cross_entropy(logits, logits.softmax(1).multinomial(1)[0])
-            for total, slope in zip(fisher, torch.autograd.grad(loss, list(self.network.extractor.parameters()))):
-                total.addcmul_(slope, slope, value=1 / len(rows))
+        for block in rows.split(max(1, GRADIENT_VALUES // sum(map(torch.numel, fisher)))):
+            images = pixels(self.images[block.to(self.device)])
+            labels = self.network(images)[:, self.rivals_from :].softmax(1).multinomial(1)
+            with warnings.catch_warnings(action="ignore"):  # of layers that torch maps one image at a time
+                slopes = vmap(grad(loss_of_one), in_dims=(None, 0, 0))(weights, images, labels)
+            for total, slope in zip(fisher, slopes.values()):
+                total += slope.square().sum(0) / len(rows)
         return fisher
 
 

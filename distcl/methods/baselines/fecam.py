@@ -1,23 +1,39 @@
 """FeCAM: feature covariance-aware metric (Goswami et al., NeurIPS 2023)."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.arrays import Tree
+from distcl.common.arrays import read_only_tensor
+from distcl.common.randomness import Key
 from distcl.methods.baselines.config import FecamConfig
-from distcl.methods.baselines.frozen import FrozenFeatures, Readout
-from distcl.methods.footprint import DOUBLE, FLOAT, Need, Scale
-from distcl.randomness import Key
+from distcl.methods.baselines.frozen import Fitter, FrozenFeatures, without_copy
+from distcl.methods.shared.footprint import DOUBLE, FLOAT, Need, Scale
+from distcl.methods.state import Entry
+from distcl.models.classifier import Readout
 
 BLOCK_VALUES = 2**20
 """Entries of [D, D] matrices that are worked on at once, so that temporaries stay small beside the scatters."""
 MIN_ROWS = 256
 """Images scored at once, at least. With fewer, the time goes into reading the classes' matrices."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of each class, so that more images merge in exactly."""
+
+    counts: np.ndarray
+    means: np.ndarray
+    scatters: np.ndarray
+    """[classes, D, D] about the means, or [1, D, D] for all classes."""
+
+
+def tukey(features: Tensor, power: float) -> Tensor:
+    return F.normalize(features.sign() * features.abs() ** power)
 
 
 def shrunk_correlation(covariances: Tensor, diagonal: float, rest: float) -> Tensor:
@@ -65,26 +81,17 @@ class QuadraticForms:
         return (F.linear(x, self.weight).unflatten(1, (-1, x.shape[1])) * x[:, None]).sum(2)
 
 
-class Metric(NamedTuple):
-    """−½ (x − μ)ᵀ P (x − μ) = −½ `squares`(x) + `weight` x + `bias`, for each class's mean μ and precision P."""
-
-    centre: Tensor
-    """[D]: x and μ are measured from the mean of all μ, which keeps float32 sums small."""
-    squares: QuadraticForms
-    weight: Tensor
-    bias: Tensor
-
-
-class FecamReadout(Readout[FecamConfig]):
-    """Keeps each class's `counts` and `means`, and `scatters` about them, so that more images merge in exactly."""
-
-    def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> Tree:
-        features, size, common = self._transform(features), features.shape[1], self.config.covariance == "common"
-        shapes = {"counts": (classes,), "means": (classes, size), "scatters": (1 if common else classes, size, size)}
-        memory = {name: features.new_zeros(shape) for name, shape in shapes.items()}
-        for name, known in self.memory.items():
-            memory[name][: len(known)] = known
-        counts, means, scatters = memory.values()
+class FecamFitter(Fitter[FecamConfig, Moments]):
+    def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> Moments:
+        features, size = tukey(features, self.config.power), features.shape[1]
+        common = self.config.covariance == "common"
+        counts, means = features.new_zeros(classes), features.new_zeros(classes, size)
+        scatters = features.new_zeros(1 if common else classes, size, size)
+        if self.known:
+            for grown, known in zip(
+                (counts, means, scatters), (self.known.counts, self.known.means, self.known.scatters)
+            ):
+                grown[: len(known)] = read_only_tensor(known, self.device)
         for group, rows in classes_of_equal_size(labels, _matrices_at_once(size)):
             members, added = features[rows], rows.shape[1]
             new_means, share = members.mean(1), added / (counts[group, None] + added)
@@ -97,45 +104,51 @@ class FecamReadout(Readout[FecamConfig]):
                 scatters.index_add_(0, group, deviations.mT @ deviations)
             means[group] += share * gaps
             counts[group] += added
-        return memory
+        return Moments(without_copy(counts), without_copy(means), without_copy(scatters))
 
-    def logits(self, features: Tensor) -> Tensor:
-        """Minus half the squared distances, in units of the mean variance."""
-        centre, squares, weight, bias = self._metric
-        x = self._transform(features) - centre
-        linear = F.linear(x, weight, bias)
-        if self.config.covariance == "common":
-            return linear  # less a term that all classes share
-        return linear.sub_(squares(x), alpha=0.5)
 
-    def rows_at_once(self) -> int:
-        matrices, size, _ = self.memory["scatters"].shape
-        return max(MIN_ROWS, BLOCK_VALUES // (size * min(size, matrices)))
+class FecamReadout(Readout):
+    """Minus half the squared Mahalanobis distances, in units of the mean variance.
 
-    @cached_property
-    def _metric(self) -> Metric:
-        scatters, means, config = self.memory["scatters"], self.memory["means"], self.config
-        variance = scatters.diagonal(dim1=1, dim2=2).mean(1).sum() / self.memory["counts"].sum() + 1e-8
-        precisions, count = torch.empty_like(scatters), _matrices_at_once(means.shape[1])
+    For a class's mean μ and precision P, −½ (x − μ)ᵀ P (x − μ) = −½ `squares`(x) + `weight` x + `bias`.
+    """
+
+    def __init__(self, device: torch.device, config: FecamConfig, moments: Moments) -> None:
+        super().__init__()
+        self.config = config
+        scatters, means = read_only_tensor(moments.scatters, device), read_only_tensor(moments.means, device)
+        matrices, size, _ = scatters.shape
+        self.rows_at_once = max(MIN_ROWS, BLOCK_VALUES // (size * min(size, matrices)))
+
+        images = read_only_tensor(moments.counts, device).sum()
+        variance = scatters.diagonal(dim1=1, dim2=2).mean(1).sum() / images + 1e-8
+        precisions, count = torch.empty_like(scatters), _matrices_at_once(size)
         for block, inverses in zip(scatters.split(count), precisions.split(count)):
             correlations = shrunk_correlation(block.double(), config.shrink_diagonal, config.shrink_rest)
             inverses.copy_(torch.cholesky_inverse(torch.linalg.cholesky(correlations)))
         precisions /= variance
-        centre = means.mean(0)
-        centred = means - centre
-        weight = (centred.view(len(precisions), -1, len(centre)) @ precisions).flatten(0, 1)
-        return Metric(centre, QuadraticForms(precisions), weight, -(weight * centred).sum(1) / 2)
 
-    def _transform(self, features: Tensor) -> Tensor:
-        return F.normalize(features.sign() * features.abs() ** self.config.power)
+        self.centre = means.mean(0)  # x and μ are measured from here, which keeps float32 sums small
+        centred = means - self.centre
+        self.squares = QuadraticForms(precisions)
+        self.weight = (centred.view(matrices, -1, size) @ precisions).flatten(0, 1)
+        self.bias = -(self.weight * centred).sum(1) / 2
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = tukey(features, self.config.power) - self.centre
+        linear = F.linear(x, self.weight, self.bias)
+        if self.config.covariance == "common":
+            return linear  # less a term that all classes share
+        return linear.sub_(self.squares(x), alpha=0.5)
 
 
 def _matrices_at_once(size: int) -> int:
     return max(1, BLOCK_VALUES // size**2)
 
 
-class Fecam(FrozenFeatures[FecamConfig]):
-    readout = FecamReadout
+class Fecam(FrozenFeatures[FecamConfig, Moments]):
+    statistics = Entry("readout", Moments)
+    fitter, readout = FecamFitter, FecamReadout
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         yield from super().needs(scale)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distcl.methods.baselines.config import Il2aConfig
 from distcl.methods.baselines.prototypes import PrototypeLesson
-from distcl.methods.footprint import FLOAT, Need, Scale
+from distcl.methods.shared.footprint import FLOAT, Need, Scale
 from distcl.methods.single_network import LessonMethod
 
 
@@ -45,7 +45,7 @@ class Il2a(LessonMethod[Il2aConfig]):
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         yield from super().needs(scale)
-        latent, pairs = self.config.latent, math.comb(scale.new_classes, 2)
+        latent, pairs = self.architecture.latent, math.comb(scale.new_classes, 2)
         covariances = FLOAT * scale.classes * latent**2
         yield Need("the classes' covariances", "method.latent", covariances, covariances)
         head, logits = FLOAT * pairs * latent, FLOAT * pairs * min(self.config.train.batch_size, scale.images)

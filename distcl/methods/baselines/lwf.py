@@ -20,9 +20,8 @@ class LwfLesson(Lesson[LwfConfig]):
         targets = self.teacher(images).float()
         for classes in self.tasks:
             head = slice(classes.start, classes.stop)
-            loss = loss + self.method.distillation * distillation(
-                logits[:, head], targets[:, head], self.method.temperature
-            )
+            distilled = distillation(logits[:, head], targets[:, head], self.method.temperature)
+            loss = loss + self.method.distillation * distilled
         return loss
 
 

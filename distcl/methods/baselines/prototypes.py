@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, to_torch
+from distcl.common.arrays import tensors_of
 from distcl.methods.baselines.config import PrototypeConfig
 from distcl.methods.single_network import Lesson
 from distcl.models.classifier import pixels
@@ -20,7 +20,7 @@ class PrototypeLesson(Lesson[ConfigT]):
 
     @cached_property
     def known(self) -> dict[str, Tensor]:
-        return to_torch(self.memory or {}, self.device)
+        return tensors_of(self.memory, self.device) if isinstance(self.memory, dict) else {}
 
     def views(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The batch with its extra images, whose labels come after the classes'."""
@@ -39,7 +39,8 @@ class PrototypeLesson(Lesson[ConfigT]):
         return {"means": torch.stack([features.mean(0) for features in classes])}
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
-        config, (images, labels) = self.method, self.views(images, self.labels[rows])
+        config = self.method
+        images, labels = self.views(images, self.labels[rows])
         features = self.network.extractor(images)
         entropy = F.cross_entropy(self.network.head(features) / config.temperature, labels, reduction="none")
         if self.teacher is None:
@@ -51,7 +52,7 @@ class PrototypeLesson(Lesson[ConfigT]):
         return (teaches * entropy + config.distillation * distils * distance).mean() + config.replay * replay
 
     @torch.no_grad()
-    def remember(self) -> Tree:
+    def remember(self) -> dict[str, Tensor]:
         features = torch.cat([self.network.extractor(pixels(batch)) for batch in self.images.split(256)])
         new = self.describe([features[self.labels == label] for label in range(self.old, self.classes)])
         return {name: torch.cat([self.known.get(name, rows[:0]), rows]) for name, rows in new.items()}

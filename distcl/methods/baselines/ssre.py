@@ -5,10 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
-from distcl.arrays import Tree
 from distcl.methods.baselines.config import SsreConfig
 from distcl.methods.baselines.prototypes import PrototypeLesson
-from distcl.methods.single_network import LessonMethod
+from distcl.methods.single_network import Learned, LessonMethod
 
 
 class SideBranch(nn.Module):
@@ -26,7 +25,8 @@ class SsreLesson(PrototypeLesson[SsreConfig]):
     def expand(self) -> None:
         if self.teacher is not None:
             for layer in list(self.network.extractor.eval().requires_grad_(False).modules()):
-                if isinstance(layer, nn.Conv2d | nn.Linear):
+                # A pretrained model's frozen weights are no parameters, and stay as they are.
+                if isinstance(layer, nn.Conv2d | nn.Linear) and isinstance(layer.weight, nn.Parameter):
                     parametrize.register_parametrization(layer, "weight", SideBranch(layer.weight))
 
     def shares(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +34,7 @@ class SsreLesson(PrototypeLesson[SsreConfig]):
         distils = (similarity > self.method.threshold).to(torch.float32)
         return 1 - distils, distils
 
-    def result(self) -> Tree:
+    def result(self) -> Learned:
         for layer in list(self.network.modules()):
             if parametrize.is_parametrized(layer):
                 parametrize.remove_parametrizations(layer, "weight")  # folds the branch in

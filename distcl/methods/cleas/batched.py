@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import to_numpy
+from distcl.common.arrays import array_of
 from distcl.methods.cleas.network import Linear, TaskNetwork, margins, narrow, widen
 
 Activations = tuple[Tensor, Tensor]
@@ -57,11 +57,12 @@ class Layer(nn.Module):
         return old, _neurons(self.new_bias, (new_old, new_new), inputs)
 
     def unpack(self, index: int) -> Linear:
-        (outputs, inputs, kernel, _), (o, i) = self.shapes[index], self.reused[index]
-        a, b, c, d = (narrow(to_numpy(block[index]), kernel) for block in self.blocks())
+        outputs, inputs, kernel, _ = self.shapes[index]
+        o, i = self.reused[index]
+        a, b, c, d = (narrow(array_of(block[index]), kernel) for block in self.blocks())
         rows = [[a[:o, :i], b[:o, : inputs - i]], [c[: outputs - o, :i], d[: outputs - o, : inputs - i]]]
         bias = torch.cat([self.old_bias[index, :o], self.new_bias[index, : outputs - o]])
-        return Linear(np.concatenate([np.concatenate(row, 1) for row in rows]), to_numpy(bias))
+        return Linear(np.concatenate([np.concatenate(row, 1) for row in rows]), array_of(bias))
 
 
 class Networks(nn.Module):
@@ -99,7 +100,7 @@ class Networks(nn.Module):
         candidate = self.networks[index].candidate
         old, new = self.read_old[index, :, : len(candidate[-1].reused)], self.read_new[index, :, : candidate[-1].added]
         weights = [torch.cat([old, new], 1), *(weight[index, ..., None] for weight in self.weights)]
-        head = [Linear(to_numpy(weight), to_numpy(bias[index, :, 0])) for weight, bias in zip(weights, self.biases)]
+        head = [Linear(array_of(weight), array_of(bias[index, :, 0])) for weight, bias in zip(weights, self.biases)]
         return TaskNetwork(candidate, [layer.unpack(index) for layer in self.layers if isinstance(layer, Layer)], head)
 
 

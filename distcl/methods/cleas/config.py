@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import Chart, MethodConfig, Section, Share, method
+from distcl.settings import Chart, Section, Share, TrunkConfig, method
 
 
 class ControllerConfig(Section):
@@ -20,10 +20,10 @@ class ControllerConfig(Section):
 
 
 @method("cleas", "cleas.method:Cleas")
-class CleasConfig(MethodConfig):
+class CleasConfig(TrunkConfig):
     """Searches, neuron by neuron, what a task should reuse and add. It needs task ids, and never forgets."""
 
-    fixed = ("widths", "kernels", "head")
+    fixed = (*TrunkConfig.fixed, "widths", "kernels", "head")
     charts = (
         Chart("Candidates' rewards", "search", ("reward",), "candidate", dots=True),
         Chart("Reused and new neurons", r"layer \d+", ("reused", "new")),
@@ -72,6 +72,8 @@ class CleasConfig(MethodConfig):
             raise ValueError(f"kernels needs one size for each of the {len(self.widths)} widths")
         if self.grow_kernels and not self.kernels:
             raise ValueError("grow_kernels needs a convolutional network: give kernels")
+        if self.pretrained and self.kernels:
+            raise ValueError("on top of a pretrained model's features the network is an MLP, so kernels must be []")
         return self
 
     def units(self, classes: int) -> int:

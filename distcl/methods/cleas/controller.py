@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from distcl.common.randomness import Key, seeded
 from distcl.methods.cleas.config import CleasConfig
-from distcl.randomness import Key, seeded
 
 UNUSABLE = -1.0
 """The reward of a candidate with an empty layer."""

@@ -5,68 +5,68 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import nn
+from torch.nn import functional as F
 
-from distcl.arrays import Tree
-from distcl.data.split import Split, Task
-from distcl.methods.base import Method, in_shards
+from distcl.data.split import Task
+from distcl.methods.base import Method
 from distcl.methods.cleas.config import CleasConfig
 from distcl.methods.cleas.controller import UNUSABLE, search
 from distcl.methods.cleas.needs import cleas_needs
-from distcl.methods.cleas.network import Candidate, Choice, Shared
+from distcl.methods.cleas.network import Addition, Candidate, Choice, SharedNetwork
 from distcl.methods.cleas.rollouts import Numbered, Rollouts, Winner
-from distcl.methods.cleas.trained import Trained
-from distcl.methods.footprint import Need, Scale
-from distcl.methods.workspace import Workspace
+from distcl.methods.cleas.trained import trained_network
+from distcl.methods.shared.footprint import Need, Scale
+from distcl.methods.shared.predictor import Member, Predictor
+from distcl.methods.state import Entries
+from distcl.runtime.requests import Recipe
+from distcl.training.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 
 class Cleas(Method[CleasConfig]):
-    """`network/TASK` holds what that task added, and is never replaced."""
+    additions = Entries("network/{}", Addition)
+    """By task. None is ever replaced."""
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         return cleas_needs(self.config, self.inputs.shape, scale)
 
     def learn(self, task: Task, work: Workspace) -> None:
-        shared = Shared(self.config, self.inputs.shape)
+        shared = SharedNetwork(self.config, self.inputs.shape)
         for earlier in range(task.index):
-            shared.commit(self.state[f"network/{earlier}"])
+            shared.commit(self.additions[earlier])
         if task.index:
             winner, steps = self._search(shared, task, work), self.config.final_steps
         else:
             winner, steps = (0, shared.first_candidate()), self.config.first_steps
-        for depth, choice in enumerate(winner[1]):
+        _, candidate = winner
+        for depth, choice in enumerate(candidate):
             for name, value in (("reused", len(choice.reused)), ("new", choice.added), ("kernel", choice.kernel)):
                 work.record(f"layer {depth}", name, value)
-        taken = ", ".join(f"{len(choice.reused)} + {choice.added}" for choice in winner[1])
+        taken = ", ".join(f"{len(choice.reused)} + {choice.added}" for choice in candidate)
         log.info("task %d: reused + new neurons in each layer are %s", task.index, taken)
         job = work.train("network", Winner, shared, self.inputs, task.train, winner, steps)
-        self.state[f"network/{task.index}"] = job.result()
+        self.additions[task.index] = job.result()
 
-    def scores(self, images: Split, task: int | None) -> np.ndarray:
+    def predictor(self, task: int | None) -> Predictor:
         assert task is not None
-        earlier: Tree = [self.state[f"network/{index}"] for index in range(task)]
-        unit = self.hosted(f"network/{task}", Trained, self.config, self.inputs, earlier)
-        scores = np.full((len(images), self.tasks[-1].stop), -np.inf, np.float32)
-        scores[:, self.tasks[task].start : self.tasks[task].stop] = in_shards(unit, "logits", images)
-        return scores
+        additions = [self.additions[index] for index in range(task + 1)]
+        other_classes = self.tasks[task].start, self.tasks[-1].stop - self.tasks[task].stop
+        member = Member(Recipe(trained_network, self.config, self.inputs, *additions))
+        return Predictor([member], lambda outputs: F.pad(outputs[0], other_classes, value=-torch.inf))
 
-    def module(self, task: int | None) -> nn.Module:
-        *earlier, own = (self.state[f"network/{index}"] for index in range((task or 0) + 1))
-        return Trained(torch.device("cpu"), self.config, self.inputs, earlier, own).module
-
-    def _search(self, shared: Shared, task: Task, work: Workspace) -> Numbered:
+    def _search(self, shared: SharedNetwork, task: Task, work: Workspace) -> Numbered:
         config = self.config
         rollouts = self.pool.host(Rollouts, work.key, shared, self.inputs, task.train)
 
         def reward(first: int, actions: np.ndarray) -> list[float]:
             # The controller is keyed, so a resumed search asks the same questions and finds the answers here.
-            if (rewards := work.saved.get(f"rewards {first}")) is None:
+            rewards = work.load(f"rewards {first}", list[float])
+            if rewards is None:
                 candidates = [(number, decode(string, shared)) for number, string in enumerate(actions, first)]
-                usable = [each for each in candidates if all(choice.width for choice in each[1])]
+                usable = [(number, each) for number, each in candidates if all(choice.width for choice in each)]
                 groups = [usable[start : start + config.group] for start in range(0, len(usable), config.group)]
-                accuracies = [accuracy for group in rollouts.map("accuracies", groups) for accuracy in group]
+                accuracies = [accuracy for group in rollouts.map(Rollouts.accuracies, groups) for accuracy in group]
                 rewards = [UNUSABLE] * len(candidates)
                 for (number, candidate), accuracy in zip(usable, accuracies):
                     rewards[number - first] = accuracy - config.alpha * sum(choice.added for choice in candidate)
@@ -82,10 +82,11 @@ class Cleas(Method[CleasConfig]):
         return best, decode(actions[best], shared)
 
 
-def decode(actions: np.ndarray, shared: Shared) -> Candidate:
+def decode(actions: np.ndarray, shared: SharedNetwork) -> Candidate:
     """A kernel grows if more than half of the layer's neurons in play, used or not, vote for it."""
     ends = np.cumsum([width + shared.config.new for width in shared.widths])
-    return [
-        Choice(np.flatnonzero(layer[:old] & 1), int((layer[old:] & 1).sum()), kernel + int((layer >> 1).mean() > 0.5))
-        for layer, old, kernel in zip(np.split(actions, ends[:-1]), shared.widths, shared.kernels)
-    ]
+    candidate = []
+    for layer, old, kernel in zip(np.split(actions, ends[:-1]), shared.widths, shared.kernels):
+        used, widen = layer & 1, layer >> 1
+        candidate.append(Choice(np.flatnonzero(used[:old]), int(used[old:].sum()), kernel + int(widen.mean() > 0.5)))
+    return candidate

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from distcl.data.split import Shape
+from distcl.data.inputs import Shape
 from distcl.methods.cleas.config import CleasConfig
-from distcl.methods.footprint import FLOAT, Need, Scale
+from distcl.methods.shared.footprint import FLOAT, Need, Scale
 
 LSTM_GATES = 4
 

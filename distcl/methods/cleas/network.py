@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcl.arrays import Tree
-from distcl.data.split import Shape
+from distcl.data.inputs import Shape
 from distcl.methods.cleas.config import CleasConfig
 
 
@@ -44,7 +43,26 @@ class TaskNetwork:
     """The private layers, with weights [outputs, inputs, positions]."""
 
 
-class Shared:
+@dataclass(frozen=True)
+class AddedLayer:
+    """A task's `Choice`, with the values that it trained."""
+
+    reused: np.ndarray
+    added: int
+    kernel: int
+    weights: np.ndarray
+    biases: np.ndarray
+
+
+@dataclass(frozen=True)
+class Addition:
+    """What a task adds to the shared network."""
+
+    layers: list[AddedLayer]
+    head: list[Linear]
+
+
+class SharedNetwork:
     """The frozen neurons of the tasks committed so far."""
 
     def __init__(self, config: CleasConfig, shape: Shape) -> None:
@@ -85,37 +103,37 @@ class Shared:
         head = [Linear(fresh(b, a, 1 if depth else self.positions), np.zeros(b, "f")) for depth, (a, b) in sizes]
         return TaskNetwork(candidate, layers, head)
 
-    def learned(self, network: TaskNetwork) -> Tree:
-        """What a task adds: its choices, and the weights that it trained."""
+    def addition(self, network: TaskNetwork) -> Addition:
         layers = []
         for depth, (layer, choice) in enumerate(zip(network.layers, network.candidate)):
             weights = layer.weight[self._trainable(network.candidate, depth)]
-            layers.append(choice._asdict() | {"weights": weights, "biases": layer.bias[len(choice.reused) :]})
-        return {"layers": layers, "head": [list(layer) for layer in network.head]}
+            layers.append(AddedLayer(*choice, weights, layer.bias[len(choice.reused) :]))
+        return Addition(layers, network.head)
 
-    def commit(self, learned: Tree) -> TaskNetwork:
+    def commit(self, addition: Addition) -> TaskNetwork:
         """Freezes a task's new neurons into the shared layers, and returns that task's network."""
-        candidate = [Choice(each["reused"], each["added"], each["kernel"]) for each in learned["layers"]]
+        candidate = [Choice(each.reused, each.added, each.kernel) for each in addition.layers]
         masks = [self._trainable(candidate, depth) for depth in range(len(candidate))]
         layers, columns, inputs = [], np.arange(self.inputs), self.inputs
-        for depth, (old, choice, values) in enumerate(zip(self.layers, candidate, learned["layers"])):
+        for depth, (old, choice, values) in enumerate(zip(self.layers, candidate, addition.layers)):
             weight = widen(old.weight, choice.kernel)
             weight = np.pad(weight, [(0, choice.added), (0, inputs - weight.shape[1]), (0, 0), (0, 0)])
-            bias = np.concatenate([old.bias, values["biases"]])
+            bias = np.concatenate([old.bias, values.biases])
             rows = np.concatenate([choice.reused, len(old.bias) + np.arange(choice.added)])
             own = weight[np.ix_(rows, columns)]
-            own[masks[depth]] = values["weights"]
+            own[masks[depth]] = values.weights
             weight[np.ix_(rows, columns)] = own
             self.layers[depth], columns, inputs = Linear(weight, bias), rows, len(bias)
             layers.append(Linear(own, bias[rows]))
-        return TaskNetwork(candidate, layers, [Linear(*layer) for layer in learned["head"]])
+        return TaskNetwork(candidate, layers, addition.head)
 
     def _pairs(self, candidate: Candidate) -> list[tuple[Choice, Choice]]:
         return list(pairwise([Choice(np.arange(self.inputs), 0, 1), *candidate]))
 
     def _trainable(self, candidate: Candidate, depth: int) -> np.ndarray:
         """All of a layer's weights but the old cells between reused neurons."""
-        (below, choice), old = self._pairs(candidate)[depth], self.kernels[depth]
+        below, choice = self._pairs(candidate)[depth]
+        old = self.kernels[depth]
         mask = np.ones((choice.width, below.width, choice.kernel, choice.kernel), bool)
         mask[: len(choice.reused), : len(below.reused)] = ~widen(np.ones((old, old), bool), choice.kernel)
         return mask

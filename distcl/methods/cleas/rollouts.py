@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from distcl.arrays import Tree, to_torch
-from distcl.data.split import Inputs, Split
+from distcl.common.arrays import read_only_tensor
+from distcl.common.randomness import Key, numpy_rng
+from distcl.data.inputs import Inputs
+from distcl.data.split import Split
 from distcl.methods.cleas.batched import Networks
-from distcl.methods.cleas.network import Candidate, Shared
+from distcl.methods.cleas.network import Addition, Candidate, SharedNetwork
 from distcl.models.backbones import Standardise
 from distcl.models.classifier import infer
-from distcl.randomness import Key, numpy_rng
 from distcl.training.loop import Loop
 from distcl.training.supervised import warm_cosine
 
@@ -27,10 +28,10 @@ EVALUATION_BATCH = 500
 class Rollouts:
     """A task's images, and what all of its candidates have in common."""
 
-    def __init__(self, device: torch.device, key: Key, shared: Shared, inputs: Inputs, data: Split) -> None:
+    def __init__(self, device: torch.device, key: Key, shared: SharedNetwork, inputs: Inputs, data: Split) -> None:
         self.device, self.key, self.shared, self.config = device, key, shared, shared.config
         self.standardise = Standardise(inputs).to(device)
-        self.images = torch.tensor(data.images, device=device)
+        self.images = read_only_tensor(data.images, device)
         self.labels = torch.tensor(data.labels - data.labels.min(), device=device)
         self.classes = int(np.ptp(data.labels)) + 1
         self.everything = numpy_rng(*key, "holdout").permutation(len(data))
@@ -38,7 +39,7 @@ class Rollouts:
         self.held_out, self.training = self.everything[:held], self.everything[min(held, len(data) - 1) :]
         self.frozen = None
         if not self.config.kernels and shared.widths[0]:
-            weight, bias = to_torch(list(shared.layers[0]), device)
+            weight, bias = (torch.tensor(array, device=device) for array in shared.layers[0])
 
             def first_layer(images: Tensor) -> Tensor:
                 return F.linear(self.standardise(images).flatten(1), weight.flatten(1), bias).relu_()
@@ -57,7 +58,7 @@ class Rollouts:
         return [count / len(self.held_out) for count in right.tolist()]
 
 
-class Training(Loop):
+class Training(Loop[Addition]):
     """All candidates of a task see the same batches, whichever group they are in."""
 
     def __init__(self, device: torch.device, key: Key, task: Rollouts, group: list[Numbered], steps: int) -> None:
@@ -76,7 +77,8 @@ class Training(Loop):
         if self.task.frozen is not None:
             outputs = self.task.frozen.index_select(0, rows).T.contiguous()
             known = outputs.index_select(0, self.reused.flatten()).view(*self.reused.shape, len(rows))
-        images = self.task.standardise(self.task.images.index_select(0, rows) / 255)
+        images = self.task.images.index_select(0, rows)
+        images = self.task.standardise(images if images.is_floating_point() else images / 255)
         return self.model(images.transpose(0, 1) if self.config.kernels else images.flatten(1).T, known)
 
     def loss(self, rows: Tensor) -> Tensor:
@@ -94,16 +96,24 @@ class Training(Loop):
         factor = warm_cosine(index, self.steps) if self.config.schedule == "cosine" else 1
         return self.descend(self.loss, [rows], self.optimizers[0], self.config.lr * factor)
 
+    def result(self) -> Addition:
+        """Of the group's first candidate."""
+        return self.task.shared.addition(self.networks.unpack(0))
+
 
 class Winner(Training):
     """Trains one candidate again from its start, so that no rollout has to keep or send its weights."""
 
     def __init__(
-        self, device: torch.device, key: Key, shared: Shared, inputs: Inputs, data: Split, winner: Numbered, steps: int
+        self,
+        device: torch.device,
+        key: Key,
+        shared: SharedNetwork,
+        inputs: Inputs,
+        data: Split,
+        winner: Numbered,
+        steps: int,
     ) -> None:
         task = Rollouts(device, key[:-1], shared, inputs, data)
         super().__init__(device, key, task, [winner], steps or shared.config.steps)
         self.rows = task.everything if steps else task.training
-
-    def result(self) -> Tree:
-        return self.task.shared.learned(self.networks.unpack(0))

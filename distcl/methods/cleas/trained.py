@@ -1,15 +1,13 @@
 """A finished task's network, as an ordinary one."""
 
-import numpy as np
 import torch
 from torch import nn
 
-from distcl.arrays import Tree, load_weights
-from distcl.data.split import Inputs, Split
+from distcl.common.arrays import load_weights
+from distcl.data.inputs import Inputs
 from distcl.methods.cleas.config import CleasConfig
-from distcl.methods.cleas.network import Linear, Shared, TaskNetwork, margins
+from distcl.methods.cleas.network import Addition, Linear, SharedNetwork, TaskNetwork, margins
 from distcl.models.backbones import Standardise
-from distcl.models.classifier import infer
 
 
 def as_module(network: TaskNetwork, inputs: Inputs, convolutional: bool) -> nn.Sequential:
@@ -28,14 +26,9 @@ def as_module(network: TaskNetwork, inputs: Inputs, convolutional: bool) -> nn.S
     return nn.Sequential(*stages[:-1])
 
 
-class Trained:
-    """Built from what its task and the earlier ones added, so no later task can change it."""
-
-    def __init__(self, device: torch.device, config: CleasConfig, inputs: Inputs, earlier: Tree, own: Tree) -> None:
-        shared = Shared(config, inputs.shape)
-        for learned in earlier:
-            shared.commit(learned)
-        self.device, self.module = device, as_module(shared.commit(own), inputs, bool(config.kernels)).to(device)
-
-    def logits(self, split: Split) -> np.ndarray:
-        return infer(self.module, split.images, self.device).cpu().numpy()
+def trained_network(device: torch.device, config: CleasConfig, inputs: Inputs, *additions: Addition) -> nn.Module:
+    """The last addition's. It is built from that and the earlier ones, so no later task can change it."""
+    shared = SharedNetwork(config, inputs.shape)
+    for addition in additions:
+        network = shared.commit(addition)
+    return as_module(network, inputs, bool(config.kernels)).to(device)

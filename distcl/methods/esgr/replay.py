@@ -1,15 +1,18 @@
 """How many real and generated images stand for a class, and the batches of balance `v2`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distcl.common.arrays import Weights
+from distcl.common.randomness import Key, numpy_rng
 from distcl.data.split import Split
 from distcl.methods.esgr.config import EsgrConfig
-from distcl.randomness import Key, numpy_rng
+from distcl.models.backbones import Architecture
+from distcl.settings import TrainConfig
 from distcl.training.supervised import ClassifierTraining
 
 
@@ -48,10 +51,21 @@ def old_batch_size(batch_size: int, old_classes: int, classes: int) -> int:
 class PooledTraining(ClassifierTraining):
     """An epoch is a pass over the old classes' images; each batch is filled up from the new classes' pool."""
 
-    def __init__(self, device: torch.device, key: Key, old_classes: int, data: Split, *arguments: Any) -> None:
-        self.old_classes, self.classes = old_classes, int(data.labels.max()) + 1
+    def __init__(
+        self,
+        device: torch.device,
+        key: Key,
+        data: Split,
+        config: TrainConfig,
+        architecture: Architecture,
+        classes: int,
+        weights: Weights | None,
+        dropout: float,
+        old_classes: int,
+    ) -> None:
+        self.old_classes, self.classes = old_classes, classes
         self.old, self.pool = np.flatnonzero(data.labels < old_classes), np.flatnonzero(data.labels >= old_classes)
-        super().__init__(device, key, data, *arguments)
+        super().__init__(device, key, data, config, architecture, classes, weights, dropout)
 
     def batches(self, epoch: int) -> list[Tensor]:
         rng = numpy_rng(*self.key, "epoch", epoch)

@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from distcl.settings import Backbone, Chart, Section, TrainConfig, TrunkConfig, method
+from distcl.settings import Backbone, Chart, NetworkConfig, Section, TrainConfig, method
 
 
 class MutationConfig(Section):
@@ -50,6 +50,7 @@ class ProbeConfig(Section):
         return self
 
 
+INSERTS = ("insert", "inner-insert")
 TRUNCATION_KEYS = ("parents", "mutation", "weight_penalty")
 TRUNCATION_DEFAULTS: dict[str, Any] = {
     "generations": 200,
@@ -62,10 +63,11 @@ TRUNCATION_PROBES = {"clusters": 8, "rank": 12, "draws": 20000}
 
 
 @method("evocl", "evocl.method:EvoCL")
-class EvoCLConfig(TrunkConfig):
+class EvoCLConfig(NetworkConfig):
     """Evolves the extractor and the head, by forward passes alone."""
 
-    fixed = (*TrunkConfig.fixed, "probes", "frozen_stages")
+    fixed = (*NetworkConfig.fixed, "probes", "frozen_stages")
+    bottleneck = True
     charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation", log=True),)
 
     selection: Literal["weighted", "truncation"] = "weighted"
@@ -133,7 +135,7 @@ class EvoCLConfig(TrunkConfig):
         """Those that depend on other keys. The two searches were tuned apart."""
         if not isinstance(given, dict):
             return given
-        if given.get("backbone", "mlp") not in ("mlp", "insert", "inner-insert"):
+        if given.get("backbone", "mlp") not in ("mlp", *INSERTS):
             given = {"widths": []} | given
         if given.keys() & TRUNCATION_KEYS:
             given = {"selection": "truncation"} | given
@@ -160,11 +162,22 @@ class EvoCLConfig(TrunkConfig):
             raise ValueError("without probes or refit, the old classes need an adapter: set adapter_width above 0")
         if self.selection == "truncation" and self.mutation.steer and not self.probes.clusters:
             raise ValueError("mutation.steer needs probes: set it to false, or probes.clusters above 0")
-        if self.rotations and self.pretrained:
-            raise ValueError("pretrained features are computed once, so rotations must be false")
+        if self.pretrained and not self.learns_from_features and (self.inserts or self.selection == "truncation"):
+            raise ValueError(
+                "inserts and selection 'truncation' take a frozen model's features, which are computed once: "
+                "trainable must be none, rotations false and every augment []"
+            )
         if self.inserts and not (self.pretrained and len(self.widths) == 1):
             raise ValueError(f"backbone '{self.backbone}' needs a pretrained ViT, and one hidden size in widths")
         return self
+
+    @property
+    def inserts(self) -> bool:
+        return self.backbone in INSERTS
+
+    @property
+    def needs_pixels(self) -> bool:
+        return self.rotations or super().needs_pixels
 
     @property
     def chunks(self) -> int:

@@ -3,23 +3,23 @@
 import torch
 from torch import Tensor
 
-from distcl.arrays import Weights
+from distcl.common.arrays import Weights, weights_of
+from distcl.common.randomness import Key, numpy_rng
 from distcl.data.split import Split
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
-from distcl.randomness import Key, numpy_rng
 from distcl.training.loop import Loop
 from distcl.training.supervised import warm_cosine
 
 
-class Descent(Loop):
+class Descent(Loop[Weights]):
     model: Individual
 
     def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split, start: Weights) -> None:
         super().__init__(device, key)
         config, self.steps = problem.config, problem.generations
         self.objective = Objective(device, problem, data)
-        self.model = Individual.of(problem.architecture, start, device)
+        self.model = Individual.of(device, problem.architecture, start)
         weights = [weight.requires_grad_() for weight in self.model.changing_weights(config)]
         self.weight_penalty, self.penalised = config.weight_penalty, self.model.evolving_stages(config)
         if config.optimizer == "adam":
@@ -39,3 +39,6 @@ class Descent(Loop):
     def step(self, index: int) -> Tensor:
         rows = self.objective.draw_rows(numpy_rng(*self.key, "batch", index))
         return self.descend(self.loss, [rows], self.optimizers[0], self.lr * warm_cosine(index, self.steps), self.clip)
+
+    def result(self) -> Weights:
+        return weights_of(self.model)

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Weights, load_weights, weights_of
+from distcl.common.arrays import Weights, load_weights, weights_of
+from distcl.common.randomness import Key
 from distcl.data.augment import quarter_turns
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import infer
 from distcl.models.products import FastLinearLayers
-from distcl.randomness import Key
 from distcl.training.supervised import Supervised
 
 
@@ -32,7 +32,7 @@ class Individual(nn.Module):
         """The weights that the backbone's author has frozen."""
 
     @staticmethod
-    def of(architecture: Architecture, weights: Weights, device: torch.device) -> "Individual":
+    def of(device: torch.device, architecture: Architecture, weights: Weights) -> "Individual":
         individual = Individual(architecture, len(weights["head.bias"]), len(weights.get("adapter.0.bias", ())))
         load_weights(individual, weights)
         return individual.to(device).eval().requires_grad_(False)
@@ -51,9 +51,6 @@ class Individual(nn.Module):
         """The end of the extractor that changes after the first task."""
         return nn.Sequential() if config.freeze_extractor else self.extractor[_cut(config.frozen_stages) :]
 
-    def frozen_stages(self, config: EvoCLConfig) -> nn.Sequential:
-        return self.extractor[: _cut(config.frozen_stages)]
-
     def changing_weights(self, config: EvoCLConfig) -> list[nn.Parameter]:
         """Those that may change after the first task."""
         parts = [self.evolving_stages(config), self.head]
@@ -69,12 +66,16 @@ class Individual(nn.Module):
             return F.normalize(infer(rest, split.images, self.head.weight.device))
 
 
+def frozen_stages(device: torch.device, config: EvoCLConfig, architecture: Architecture, weights: Weights) -> nn.Module:
+    return Individual.of(device, architecture, weights).extractor[: _cut(config.frozen_stages)]
+
+
 def _cut(frozen_stages: int) -> int:
     """The extractor's first module only standardises, and is not counted as a stage."""
     return 1 + frozen_stages
 
 
-class FirstTask(Supervised):
+class FirstTask(Supervised[Weights]):
     """With `rotations`, the head has a row for each class and turn, and keeps those of the upright classes."""
 
     def __init__(
@@ -88,21 +89,21 @@ class FirstTask(Supervised):
         given: Weights,
     ) -> None:
         super().__init__(device, key)
-        self.method, self.classes = config, classes
+        self.classes, self.rotations, self.temperature = classes, config.rotations, config.temperature
         individual = Individual(architecture, 4 * classes if config.rotations else classes)
         load_weights(individual, weights_of(individual) | given)
         self.start(individual, data, config.train)
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
         labels = self.labels[rows]
-        if self.method.rotations:  # one turn for each image, so that an epoch costs no more
+        if self.rotations:  # one turn for each image, so that an epoch costs no more
             positions = torch.arange(len(rows), device=self.device)
             turns = torch.randint_like(positions, 4)
             images = quarter_turns(images)[turns * len(rows) + positions].contiguous(memory_format=torch.channels_last)
             labels = labels + turns * self.classes
-        return F.cross_entropy(self.model(images).float() / self.method.temperature, labels)
+        return F.cross_entropy(self.model(images).float() / self.temperature, labels)
 
     def result(self) -> Weights:
         weights = weights_of(self.model)
-        head = {name: weights[name][: self.classes] / self.method.temperature for name in ("head.weight", "head.bias")}
+        head = {name: weights[name][: self.classes] / self.temperature for name in ("head.weight", "head.bias")}
         return weights | head

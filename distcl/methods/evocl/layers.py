@@ -27,11 +27,13 @@ def plain_layers(individual: Individual, config: EvoCLConfig) -> list[Layer]:
 def check_layers(individual: Individual, config: EvoCLConfig) -> None:
     """Refuses a search that could not work, before the first task is spent on it."""
     layers = plain_layers(individual, config)
-    if config.offspring < len(layers):
+    is_weighted = config.optimizer == "evolution" and config.selection == "weighted"
+    if is_weighted and config.offspring < len(layers):
         raise InputError(f"method.offspring: this network has {len(layers)} layers, and each needs a child")
     if config.freeze_extractor:
         return
-    if set(individual.extractor.modules()).isdisjoint(layers):
+    changing = [layer.weight for layer in layers] if is_weighted else individual.changing_weights(config)
+    if set(individual.extractor.parameters()).isdisjoint(changing):
         cause = f"after method.frozen_stages={config.frozen_stages} " if config.frozen_stages else ""
         raise InputError(
             f"{cause}the extractor has no plain nn.Linear or nn.Conv2d that could evolve; "

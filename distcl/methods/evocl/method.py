@@ -3,116 +3,121 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-from torch import nn
 
-from distcl.arrays import Tree, Weights, weights_of
+from distcl.common.arrays import Weights, weights_of
+from distcl.common.randomness import numpy_rng, seeded
 from distcl.data.split import Split, Task
-from distcl.methods.base import TRUNK, Method, in_shards
-from distcl.methods.evocl.boundary import Boundary
+from distcl.methods.base import NetworkMethod, trunk_of
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.descent import Descent
-from distcl.methods.evocl.evolution import evolve
-from distcl.methods.evocl.individual import FirstTask, Individual
+from distcl.methods.evocl.evolution import SEARCHES
+from distcl.methods.evocl.individual import FirstTask, Individual, frozen_stages
 from distcl.methods.evocl.layers import check_layers
 from distcl.methods.evocl.needs import evocl_needs
-from distcl.methods.evocl.objective import Problem
-from distcl.methods.evocl.truncation import TruncationPopulation
-from distcl.methods.evocl.weighted import WeightedPopulation
-from distcl.methods.footprint import Need, Scale
-from distcl.methods.workspace import Workspace
-from distcl.models.backbones import Architecture
-from distcl.models.classifier import infer
-from distcl.randomness import numpy_rng, seeded
-from distcl.runtime.pool import Unit
+from distcl.methods.evocl.objective import Buffer, Problem
+from distcl.methods.evocl.probes import Mixture, ProbeModel, SharedVariation
+from distcl.methods.evocl.refitting import Refitting
+from distcl.methods.shared.footprint import Need, Scale
+from distcl.methods.shared.predictor import Member, Predictor
+from distcl.methods.state import Entries, Entry
+from distcl.runtime.requests import Recipe
+from distcl.training.workspace import Workspace
+
+LEAST_PROBES = 32
+"""Of each class."""
 
 
-class Trained:
-    def __init__(self, device: torch.device, architecture: Architecture, weights: Weights) -> None:
-        self.device, self.individual = device, Individual.of(architecture, weights, device)
-
-    def logits(self, split: Split) -> np.ndarray:
-        return infer(self.individual, split.images, self.device).cpu().numpy()
-
-
-class EvoCL(Method[EvoCLConfig]):
-    """Its state is the `network`, the feature `buffer`, `probes/LABEL` for each class, and `probes/rest`."""
-
-    @property
-    def architecture(self) -> Architecture:
-        return Architecture.of(self.config, self.inputs)
+class EvoCL(NetworkMethod[EvoCLConfig]):
+    network = Entry("network", Weights)
+    buffer = Entry("buffer", Buffer)
+    mixtures = Entries("probes/{}", Mixture)
+    """By class: what its probes are drawn from."""
+    shared_variation = Entry("probes/rest", SharedVariation)
+    _is_checked = False
 
     def needs(self, scale: Scale) -> Iterator[Need]:
-        return evocl_needs(self.config, self.inputs, scale)
+        return evocl_needs(self.config, self.architecture, scale)
 
     def learn(self, task: Task, work: Workspace) -> None:
-        config, previous = self.config, self.state.get("network")
-        if config.selection == "weighted" and config.optimizer == "evolution" and config.searches:
-            with seeded():
-                check_layers(Individual(self.architecture, task.classes.stop, config.adapter_width), config)
-        boundary = self.pool.host(Boundary, work.key, config, self.architecture)
-        if previous is None:
-            best = self._learn_first(task, work)
-        classes = [task.train.of_class(label) for label in task.classes]
-        images = task.train
+        config = self.config
+        self._check_layers(task)
+        previous = self.network if self.tasks else None
+        best = previous or self._learn_first(task, work)
+
+        images, classes = task.train, [task.train.of_class(label) for label in task.classes]
         if config.frozen_stages:  # from here on, their outputs stand for the images
-            classes = list(map(Split.of, boundary.map("encode", classes, previous or best), task.classes))
+            classes = self._through_frozen_stages(classes, best)
             images = Split.join(classes)
         rng = numpy_rng(*work.key, "buffer")
-        kept = Split.join([each[rng.permutation(len(each))[: config.buffer]] for each in classes])
-        buffer = self._buffer()
-        drawn = self._draw_probes(boundary, task.classes, classes, images) if config.probes.clusters else images[:0]
+        samples = Split.join([each[rng.permutation(len(each))[: config.buffer]] for each in classes])
+        probes = self._draw_probes(task, classes, images, work) if config.probes.clusters else images[:0]
 
+        buffer = self._old_buffer()
+        refitting = self.pool.host(Refitting, config, self.architecture, buffer, samples, probes)
         if previous is not None:
-            best = boundary.call("begin", previous, buffer, kept, drawn).result()
+            best = refitting.call(Refitting.first_parent, previous, work.key).result()
             if config.searches:
-                old_probes = int((drawn.labels < task.classes.start).sum())
+                old_probes = int((probes.labels < task.classes.start).sum())
                 problem = Problem(config, self.architecture, previous, buffer, len(images), old_probes)
-                best = self._improve(problem, Split.join([images, drawn]), best, work)
-        self.state |= boundary.call("finish", previous, best, buffer, kept, drawn).result()
+                best = self._improve(problem, Split.join([images, probes]), best, work)
+        self.network, self.buffer = refitting.call(Refitting.consolidate, previous, best).result()
+
+    def predictor(self, task: int | None) -> Predictor:
+        return Predictor([Member(Recipe(Individual.of, self.architecture, self.network))])
+
+    def _check_layers(self, task: Task) -> None:
+        if self.config.searches and not self._is_checked:
+            with seeded():
+                check_layers(Individual(self.architecture, task.classes.stop, self.config.adapter_width), self.config)
+            self._is_checked = True
 
     def _learn_first(self, task: Task, work: Workspace) -> Weights:
+        classes, given = task.classes.stop, self._pretrained_weights()
         if not self.config.evolve_first_task:
-            arguments = task.train, self.config, self.architecture, task.classes.stop, self._given()
-            return work.train("first task", FirstTask, *arguments).result()
+            return work.train(
+                "first task", FirstTask, task.train, self.config, self.architecture, classes, given
+            ).result()
         with seeded(*work.key, "first task"):
-            start = weights_of(Individual(self.architecture, task.classes.stop)) | self._given()
+            start = weights_of(Individual(self.architecture, classes)) | given
         config = self.config.model_copy(update={"alpha": 0.0, "past_loss": False})
-        problem = Problem(config, self.architecture, start, self._buffer(), len(task.train), old_probes=0)
+        problem = Problem(config, self.architecture, start, self._old_buffer(), len(task.train), old_probes=0)
         return self._improve(problem, task.train, start, work)
-
-    def _buffer(self) -> Tree:
-        empty = {"features": np.empty((0, self.config.latent), np.float32), "labels": np.empty(0, np.int64)}
-        return self.state.get("buffer", empty)
-
-    def _draw_probes(self, boundary: Unit, labels: range, classes: list[Split], images: Split) -> Split:
-        """Describes the new classes, then draws probes of all."""
-        new = dict(zip(labels, boundary.map("describe", classes)))
-        self.state |= {f"probes/{label}": mixture for label, mixture in new.items()}
-        if self.config.probes.shared_rank:
-            before = self.state.get("probes/rest")
-            self.state["probes/rest"] = boundary.call("describe_rest", images, new, before).result()
-        mixtures = [(label, self.state[f"probes/{label}"]) for label in range(labels.stop)]
-        count = max(32, self.config.probes.draws // len(mixtures))
-        return Split.join(boundary.map("draw", mixtures, count, self.state.get("probes/rest")))
-
-    def _given(self) -> Weights:
-        """The extractor's pretrained weights."""
-        if not self.config.inserts:
-            return {}
-        from distcl.models.pretrained import last_feed_forward
-
-        stage = 2 if self.config.backbone == "insert" else 1
-        return {f"extractor.{stage}.{name}": value for name, value in last_feed_forward(self.state[TRUNK]).items()}
 
     def _improve(self, problem: Problem, data: Split, start: Weights, work: Workspace) -> Weights:
         if self.config.optimizer != "evolution":
             return work.train("descent", Descent, problem, data, start).result()
-        kind = WeightedPopulation if self.config.selection == "weighted" else TruncationPopulation
-        return evolve(self.pool.host(kind, work.key, problem, data), self.config, start, problem.generations, work)
+        return SEARCHES[self.config.selection](problem, data, work).evolve(start)
 
-    def module(self, task: int | None) -> nn.Module:
-        return Individual.of(self.architecture, self.state["network"], torch.device("cpu"))
+    def _old_buffer(self) -> Buffer:
+        if self.tasks:
+            return self.buffer
+        return Buffer(np.empty((0, self.config.latent), np.float32), np.empty(0, np.int64))
 
-    def scores(self, images: Split, task: int | None) -> np.ndarray:
-        return in_shards(self.hosted("network", Trained, self.architecture), "logits", images)
+    def _through_frozen_stages(self, classes: list[Split], network: Weights) -> list[Split]:
+        stages = [Member(Recipe(frozen_stages, self.config, self.architecture, network))]
+        return [Split(self.hosted_members.outputs("stages", stages, each)[0], each.labels) for each in classes]
+
+    def _draw_probes(self, task: Task, classes: list[Split], images: Split, work: Workspace) -> Split:
+        """Describes the new classes, then draws probes of all."""
+        config = self.config.probes
+        model = self.pool.host(ProbeModel, work.key, config)
+        new = dict(zip(task.classes, model.map(ProbeModel.fit_mixture, classes)))
+        for label, mixture in new.items():
+            self.mixtures[label] = mixture
+        shared = None
+        if config.shared_rank:
+            before = self.shared_variation if self.tasks else None
+            shared = self.shared_variation = model.call(ProbeModel.fit_shared_variation, images, new, before).result()
+        mixtures = [(label, self.mixtures[label]) for label in range(task.classes.stop)]
+        count = max(LEAST_PROBES, config.draws // len(mixtures))
+        return Split.join(model.map(ProbeModel.draw, mixtures, count, shared, images.are_pixels))
+
+    def _pretrained_weights(self) -> Weights:
+        """Those of the extractor that an insert takes from its ViT."""
+        trunk = trunk_of(self)
+        if trunk is None or not trunk.insert:
+            return {}
+        from distcl.models.pretrained import last_feed_forward
+
+        stage = 2 if self.config.backbone == "insert" else 1
+        return {f"extractor.{stage}.{name}": value for name, value in last_feed_forward(trunk).items()}

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator
 
-from distcl.data.split import Inputs
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.truncation import STEERING_PROBES
-from distcl.methods.footprint import FLOAT, Footprint, Need, Scale, head_fit_bytes, training_needs
+from distcl.methods.shared.footprint import FLOAT, Footprint, Need, Scale, head_fit_bytes, training_needs
 from distcl.models.backbones import Architecture
 
 
-def evocl_needs(config: EvoCLConfig, inputs: Inputs, scale: Scale) -> Iterator[Need]:
-    yield from training_needs(config, inputs, scale.new_classes, scale.images)
+def evocl_needs(config: EvoCLConfig, architecture: Architecture, scale: Scale) -> Iterator[Need]:
+    yield from training_needs(config, architecture, scale.new_classes, scale.images)
     draws = config.probes.draws if config.probes.clusters else 0
-    probes = draws * math.prod(inputs.shape) * (FLOAT if config.pretrained else 1)
+    probes = draws * math.prod(architecture.inputs.shape) * (FLOAT if config.learns_from_features else 1)
     yield Need("the probes", "method.probes.draws or data.image_size", probes, 2 * probes)
     if config.refit:
         fit = head_fit_bytes(draws + scale.classes * min(config.buffer, scale.class_images), config.latent)
@@ -23,16 +22,16 @@ def evocl_needs(config: EvoCLConfig, inputs: Inputs, scale: Scale) -> Iterator[N
         yield Need("the adapter", "method.adapter_width or method.latent", adapter, 2 * adapter)
         if config.searches:
             needs = _truncation_needs if config.selection == "truncation" else _weighted_needs
-            yield from needs(config, inputs, scale.classes)
+            yield from needs(config, architecture, scale.classes)
 
 
-def _weighted_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:
-    evolving = [] if config.freeze_extractor else Footprint.of(config, inputs).activations[config.frozen_stages :]
+def _weighted_needs(config: EvoCLConfig, architecture: Architecture, classes: int) -> Iterator[Need]:
+    evolving = [] if config.freeze_extractor else Footprint.of(architecture).activations[config.frozen_stages :]
     layers = [classes, *evolving]
     outputs = max([config.latent, config.adapter_width, *layers])
     children = min(config.chunk, config.offspring) if config.optimizer == "evolution" else 1
     keys = "method.chunk, method.batch_size, method.widths or method.adapter_width"
-    scoring = FLOAT * config.batch_size * (children * outputs + math.prod(inputs.shape))
+    scoring = FLOAT * config.batch_size * (children * outputs + math.prod(architecture.inputs.shape))
     yield Need("scoring a chunk of children", keys, working=scoring)
     if config.optimizer == "evolution":
         scores = FLOAT * config.offspring * config.batch_size * min(config.round, config.generations)
@@ -41,14 +40,14 @@ def _weighted_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterat
         yield Need("the children's noise", "method.offspring, method.widths or data.image_size", working=noise)
 
 
-def _truncation_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iterator[Need]:
+def _truncation_needs(config: EvoCLConfig, architecture: Architecture, classes: int) -> Iterator[Need]:
     """`genes`, `matrices` and `outputs` count one individual's values; `outputs` are for one input."""
     evolves, latent = config.optimizer == "evolution", config.latent
     adapter_width = config.adapter_width if config.adapts else 0
     genes = matrices = latent * (classes + 2 * adapter_width)
     widest, rows = latent, classes
     if not config.freeze_extractor:
-        extractor, widths = Footprint.of(config, inputs), Architecture.of(config, inputs).widths
+        extractor, widths = Footprint.of(architecture), architecture.widths
         widest, rows = max([latent, *extractor.activations]), classes + latent + sum(widths)
         matrices += latent * widths[-1]  # the first layer's is never built
         if evolves and config.mutation.steer:  # a gene for each class in place of one for each input
@@ -63,7 +62,9 @@ def _truncation_needs(config: EvoCLConfig, inputs: Inputs, classes: int) -> Iter
     everyone, noise = (config.parents + config.offspring, config.mutation.rank * rows) if evolves else (1, 0)
     outputs = widest + 2 * max(classes, adapter_width)
     individual = genes + matrices + noise + config.batch_size * outputs
-    scoring = FLOAT * (min(config.chunk, everyone) * individual + config.batch_size * math.prod(inputs.shape))
+    scoring = FLOAT * (
+        min(config.chunk, everyone) * individual + config.batch_size * math.prod(architecture.inputs.shape)
+    )
     keys = "method.chunk, method.batch_size, method.widths, method.adapter_width or method.mutation.rank"
     yield Need("scoring a chunk of individuals", keys, working=scoring)
     if evolves:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, Weights, to_torch
+from distcl.common.arrays import Weights, read_only_tensor
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
@@ -63,6 +63,14 @@ class Mix(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """Features of the old classes, with unit length."""
+
+    features: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
 class Problem:
     """What a search is given beside its data, which is the task's images, the old classes' probes, then the new's."""
 
@@ -70,7 +78,7 @@ class Problem:
     architecture: Architecture
     previous: Weights
     """The network as the last task left it."""
-    buffer: Tree
+    buffer: Buffer
     images: int
     """How many rows of the data are the task's images."""
     old_probes: int
@@ -84,16 +92,16 @@ class Objective:
     def __init__(self, device: torch.device, problem: Problem, data: Split) -> None:
         self.device = device
         self.config = config = problem.config
-        previous = Individual.of(problem.architecture, problem.previous, device)
+        previous = Individual.of(device, problem.architecture, problem.previous)
         self.first_stage = nn.Identity() if config.frozen_stages else previous.extractor[0]
         self.last_stage = previous.extractor[-1]
-        self.real, self.old_probes = problem.images, problem.old_probes
+        self.task_images, self.old_probes = problem.images, problem.old_probes
         self.old, self.seen = previous.head.out_features, int(data.labels.max()) + 1
-        buffer = to_torch(problem.buffer, device)
-        self.images = torch.tensor(data.images, device=device)
-        self.labels = torch.cat([torch.tensor(data.labels, device=device), buffer["labels"]])
+        self.images = read_only_tensor(data.images, device)
+        self.labels = torch.tensor(np.concatenate([data.labels, problem.buffer.labels]), device=device)
         if config.adapts or config.freeze_extractor:
-            self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer["features"].float()])
+            buffer = torch.tensor(problem.buffer.features, device=device).float()
+            self.previous = torch.cat([previous.embed(data, config.frozen_stages), buffer])
         else:
             self.previous = torch.empty(len(self.labels), 0, device=device)
 
@@ -101,8 +109,8 @@ class Objective:
         return self.batch_of(self.draw_rows(rng))
 
     def draw_rows(self, rng: np.random.Generator) -> Tensor:
-        boundary, images = self.real + self.old_probes, len(self.images)
-        spans = [(0, self.real), (boundary, images), (self.real, boundary), (images, len(self.labels))]
+        boundary, images = self.task_images + self.old_probes, len(self.images)
+        spans = [(0, self.task_images), (boundary, images), (self.task_images, boundary), (images, len(self.labels))]
         drawn = np.concatenate([rng.integers(*span, count) for span, count in zip(spans, self.mix) if count])
         return torch.from_numpy(drawn).to(self.device, non_blocking=True)
 

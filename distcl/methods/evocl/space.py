@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, Weights, to_numpy, to_torch
+from distcl.common.arrays import Weights, array_of, weights_of
+from distcl.common.randomness import numpy_rng
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
-from distcl.randomness import numpy_rng
 
 SHRINKAGE = 0.1
 TOLERANCE_PROBES = 256
@@ -43,23 +43,36 @@ class Layer:
 
     def matrices(self, genes: Tensor) -> Tensor:
         """Genes [individuals, *shape] to [individuals, outputs, inputs + 1]."""
-        return (
-            self.base + genes
-            if self.basis is None
-            else (genes.flatten(0, 1) @ self.basis).view(-1, *self.base.shape).add_(self.base)
-        )
+        if self.basis is None:
+            return self.base + genes
+        return (genes.flatten(0, 1) @ self.basis).view(-1, *self.base.shape).add_(self.base)
+
+
+@dataclass(frozen=True)
+class Directions:
+    """How a layer mutates; see `Layer`."""
+
+    basis: np.ndarray | None
+    scale: float
+
+
+@dataclass(frozen=True)
+class SpaceDescription:
+    weights: Weights
+    layers: dict[str, Directions]
 
 
 class Space:
-    """Built from `survey`'s result. Its layers are those that evolve, in the order extractor, head, adapter."""
+    """Its layers are those that evolve, in the order extractor, head, adapter."""
 
-    def __init__(self, description: Tree, device: torch.device) -> None:
-        self.weights: Weights = description["weights"]
+    def __init__(self, description: SpaceDescription, device: torch.device) -> None:
+        self.weights = description.weights
         self.layers: list[Layer] = []
-        for name, layer in to_torch(description["layers"], device).items():
-            weight, bias = to_torch([self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]], device)
+        for name, layer in description.layers.items():
+            weight, bias = (torch.tensor(self.weights[f"{name}.{kind}"], device=device) for kind in ("weight", "bias"))
             base = torch.cat([weight.flatten(1), bias[:, None]], 1)
-            self.layers.append(Layer(name, base, layer["basis"], layer["scale"], self.size))
+            basis = None if layer.basis is None else torch.tensor(layer.basis, device=device)
+            self.layers.append(Layer(name, base, basis, layer.scale, self.size))
 
     @property
     def size(self) -> int:
@@ -74,12 +87,14 @@ class Space:
         weights = dict(self.weights)
         for layer, genes in zip(self.layers, self.genes(genome[None])):
             matrix, shape = layer.matrices(genes)[0], weights[f"{layer.name}.weight"].shape
-            weights[f"{layer.name}.weight"] = to_numpy(matrix[:, :-1].reshape(shape))
-            weights[f"{layer.name}.bias"] = to_numpy(matrix[:, -1])
+            weights[f"{layer.name}.weight"] = array_of(matrix[:, :-1].reshape(shape))
+            weights[f"{layer.name}.bias"] = array_of(matrix[:, -1])
         return weights
 
 
-def survey(individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Tensor] | None) -> Tree:
+def describe_space(
+    individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Tensor] | None
+) -> SpaceDescription:
     """Describes the space around an individual. `probes`, images and labels, steer it, by forward passes alone.
 
     The first layer is steered by how the classes' inputs differ, and later ones by what the probes' errors
@@ -105,11 +120,11 @@ def survey(individual: Individual, config: EvoCLConfig, probes: tuple[Tensor, Te
         if probes is not None and module in inputs:
             scale *= _tolerance(individual, module, probes[0][:TOLERANCE_PROBES])
             if isinstance(module, nn.Linear):
-                basis = discriminants(inputs[module], errors if position else classes)
+                basis = array_of(discriminants(inputs[module], errors if position else classes))
             else:
                 scale /= max(1e-6, float(inputs[module].square().mean().sqrt())) * math.sqrt(module.weight[0].numel())
-        layers[name] = {"basis": basis, "scale": scale}
-    return to_numpy({"weights": individual.state_dict(), "layers": layers})
+        layers[name] = Directions(basis, scale)
+    return SpaceDescription(weights_of(individual), layers)
 
 
 def _tolerance(individual: Individual, layer: nn.Module, images: Tensor) -> float:

@@ -5,7 +5,7 @@ task's key, the generation and its number, so losses and numbers are all that tr
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,22 +13,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, Weights, to_numpy
+from distcl.common.arrays import Weights, array_of
+from distcl.common.randomness import Key, numpy_rng, seed_of
 from distcl.data.split import Split
 from distcl.methods.evocl.batched import BatchedObjective
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Batch, Problem
-from distcl.methods.evocl.space import Layer, Space, survey
+from distcl.methods.evocl.population import Population
+from distcl.methods.evocl.space import Layer, Space, SpaceDescription, describe_space
 from distcl.models.classifier import pixels
 from distcl.models.products import full_precision_convolutions, linear
-from distcl.randomness import Key, numpy_rng
 
 NOISE_TABLE = 2**21
 """A child's noise is a window on one table of Gaussian numbers, which is the same on every device."""
 STEERING_PROBES = 6144
 
 
-class Brood(NamedTuple):
+class Individuals(NamedTuple):
     """Some individuals of a generation."""
 
     parents: Tensor
@@ -42,77 +43,88 @@ class Brood(NamedTuple):
         """The crossover: from values [μ, N] to [individuals, N]."""
         return F.embedding_bag(self.parents, of_parents, per_sample_weights=self.shares, mode="sum")
 
-    def in_chunks(self, size: int) -> Iterator["Brood"]:
-        return map(Brood, *(part.split(size) for part in self))
+    def in_chunks(self, size: int) -> Iterator["Individuals"]:
+        return map(Individuals, *(part.split(size) for part in self))
 
 
-class TruncationPopulation:
+@dataclass(frozen=True)
+class TruncationSnapshot:
+    space: SpaceDescription
+    parents: np.ndarray | None
+    """Their genomes [μ, size], unless all are at the space's origin."""
+
+
+class TruncationPopulation(Population[TruncationSnapshot, list[int]]):
     def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split) -> None:
         self.device, self.key, self.config, self.architecture = device, key, problem.config, problem.architecture
         self.objective, self.generations = BatchedObjective(device, problem, data), problem.generations
         self.table = torch.empty(0)
 
-    @full_precision_convolutions()
-    def around(self, weights: Weights, generation: int = 0) -> Tree:
-        """A snapshot in which all parents have these weights."""
-        probes, objective = None, self.objective
-        if self.config.mutation.steer:
-            rows = numpy_rng(*self.key, "steer", generation).permutation(
-                np.arange(objective.real, len(objective.images))
-            )
-            probes = pixels(objective.images[rows[:STEERING_PROBES]]), objective.labels[rows[:STEERING_PROBES]]
-        individual = Individual.of(self.architecture, weights, self.device)
-        return {"space": survey(individual, self.config, probes), "parents": None}
+    def first_snapshot(self, weights: Weights) -> TruncationSnapshot:
+        return self._snapshot_around(weights, generation=0)
 
-    def snapshot(self, generation: int) -> Tree:
-        """Where the next round starts. A steered search takes new directions, from the parents' mean."""
+    def snapshot(self, generation: int) -> TruncationSnapshot:
+        """A steered search takes new directions, from the parents' mean."""
         if self.config.mutation.steer:
-            return self.around(self.space.express(self.parents.mean(0)), generation)
-        return {"space": self.description, "parents": to_numpy(self.parents)}
+            return self._snapshot_around(self.space.express(self.parents.mean(0)), generation)
+        return TruncationSnapshot(self.description, array_of(self.parents))
 
-    def restore(self, snapshot: Tree) -> None:
-        self.description, self.space = snapshot["space"], Space(snapshot["space"], self.device)
+    def restore(self, snapshot: TruncationSnapshot) -> None:
+        self.description, self.space = snapshot.space, Space(snapshot.space, self.device)
         self.parents = torch.zeros(self.config.parents, self.space.size, device=self.device)
-        if snapshot["parents"] is not None:
-            self.parents.copy_(torch.tensor(snapshot["parents"]))
+        if snapshot.parents is not None:
+            self.parents.copy_(torch.tensor(snapshot.parents))
         rank = self.config.mutation.rank
-        self.noise_sizes = [rank * sum(layer.shape) or layer.stop - layer.start for layer in self.space.layers]
+        if rank:
+            self.noise_sizes = [rank * sum(layer.shape) for layer in self.space.layers]
+        else:
+            self.noise_sizes = [layer.stop - layer.start for layer in self.space.layers]
         window = sum(self.noise_sizes)
         if self.table.shape[-1] != window:
             normals = torch.from_numpy(numpy_rng(*self.key, "noise").standard_normal(NOISE_TABLE + window, np.float32))
             self.table = F.pad(normals, (0, window)).to(self.device).unfold(0, window, 1)
 
     def select(self, generation: int, survivors: list[int]) -> None:
-        brood = self._brood(generation, np.array(survivors))
-        self.parents = brood.blend(self.parents)
-        for layer, genes, noise in zip(self.space.layers, self.space.genes(self.parents), self._noise(brood)):
+        individuals = self._individuals(generation, [range(number, number + 1) for number in survivors])
+        self.parents = individuals.blend(self.parents)
+        for layer, genes, noise in zip(self.space.layers, self.space.genes(self.parents), self._noise(individuals)):
             self._mutate(genes, noise, self._sigma(layer, generation))
 
     def best(self) -> Weights:
         return self.space.express(self.parents[0])
 
     def checksum(self, _: int) -> np.ndarray:
-        return to_numpy(self.parents.abs().sum(1))
+        return array_of(self.parents.abs().sum(1))
 
     @torch.inference_mode()
-    @full_precision_convolutions()
-    def score(self, individuals: range, generation: int) -> np.ndarray:
+    @full_precision_convolutions
+    def score(self, numbers: range, generation: int) -> np.ndarray:
         """Losses [individuals, 3]. The range starts at a multiple of `chunk`, whatever the number of workers."""
         batch = self.objective.batch(numpy_rng(*self.key, "batch", generation))
         first = self._first_layer(batch, generation)
         layers = self.space.layers[1:] if first else self.space.layers
         offset, sigmas = layers[0].start, [self._sigma(layer, generation) for layer in layers]
         parents, losses = self.parents[:, offset:].contiguous(), []
-        for brood in self._brood(generation, np.array(individuals)).in_chunks(self.config.chunk):
-            noises, genomes = self._noise(brood), brood.blend(parents)
+        for individuals in self._individuals(generation, [numbers]).in_chunks(self.config.chunk):
+            noises, genomes = self._noise(individuals), individuals.blend(parents)
             matrices = []
             for layer, sigma, noise in zip(layers, sigmas, noises[-len(layers) :]):
                 genes = genomes[:, layer.start - offset : layer.stop - offset].unflatten(1, layer.shape)
                 matrices.append(layer.matrices(self._mutate(genes, noise, sigma)))
-            losses.append(self.objective.parts(matrices, batch, first(brood, noises[0]) if first else None))
+            losses.append(self.objective.parts(matrices, batch, first(individuals, noises[0]) if first else None))
         return torch.cat(losses).cpu().numpy()
 
-    def _first_layer(self, batch: Batch, generation: int) -> Callable[[Brood, Tensor], Tensor] | None:
+    @full_precision_convolutions
+    def _snapshot_around(self, weights: Weights, generation: int) -> TruncationSnapshot:
+        probes, objective = None, self.objective
+        if self.config.mutation.steer:
+            of_probes = np.arange(objective.task_images, len(objective.images))
+            rows = numpy_rng(*self.key, "steer", generation).permutation(of_probes)[:STEERING_PROBES]
+            probes = pixels(objective.images[rows]), objective.labels[rows]
+        individual = Individual.of(self.device, self.architecture, weights)
+        return TruncationSnapshot(describe_space(individual, self.config, probes), parents=None)
+
+    def _first_layer(self, batch: Batch, generation: int) -> Callable[[Individuals, Tensor], Tensor] | None:
         """All individuals give an MLP's first layer the same input, so its matrix is never built for a child."""
         layer, rank = self.space.layers[0], self.config.mutation.rank
         needs_matrix = self.config.weight_penalty or (layer.basis is None and not rank)
@@ -125,32 +137,32 @@ class TruncationPopulation:
         if layer.basis is not None:
             coordinates, flat = layer.basis @ inputs, parents.flatten(1).contiguous()
 
-            def steered(brood: Brood, noise: Tensor) -> Tensor:
-                genes = self._mutate(brood.blend(flat).unflatten(1, layer.shape), noise, sigma)
+            def steered(individuals: Individuals, noise: Tensor) -> Tensor:
+                genes = self._mutate(individuals.blend(flat).unflatten(1, layer.shape), noise, sigma)
                 return linear(genes.flatten(0, 1), coordinates.T).view(-1, *shared.shape).add_(shared)
 
             return steered
 
         outputs = torch.stack([linear(parent, inputs.T) for parent in parents]).add_(shared)
 
-        def mixed(brood: Brood, noise: Tensor) -> Tensor:
+        def mixed(individuals: Individuals, noise: Tensor) -> Tensor:
             left, right = noise.unflatten(1, (rank, -1)).split(layer.shape, 2)
-            blend = brood.blend(outputs.flatten(1)).unflatten(1, outputs.shape[1:])
+            blend = individuals.blend(outputs.flatten(1)).unflatten(1, outputs.shape[1:])
             return _add_outer(blend, left, right @ inputs, sigma)
 
         return mixed
 
-    def _brood(self, generation: int, numbers: np.ndarray) -> Brood:
-        count = self.config.parents
-        draws, is_parent = _draws(self.key, generation, count + self.config.offspring)[numbers], numbers < count
+    def _individuals(self, generation: int, runs: list[range]) -> Individuals:
+        count, numbers = self.config.parents, np.concatenate([np.arange(run.start, run.stop) for run in runs])
+        draws, is_parent = _draws(self.key, generation, runs), numbers < count
         parents = np.where(is_parent[:, None], numbers[:, None], (draws[:, :2] * count).astype(int))
         share = np.where(is_parent, 1, draws[:, 2]).astype(np.float32)
         windows = np.where(is_parent, len(self.table) - 1, (draws[:, 3] * NOISE_TABLE).astype(int))
         parts = parents, np.stack([share, 1 - share], 1), windows
-        return Brood(*(torch.from_numpy(part).to(self.device, non_blocking=True) for part in parts))
+        return Individuals(*(torch.from_numpy(part).to(self.device, non_blocking=True) for part in parts))
 
-    def _noise(self, brood: Brood) -> tuple[Tensor, ...]:
-        return self.table.index_select(0, brood.windows).split_with_sizes(self.noise_sizes, 1)
+    def _noise(self, individuals: Individuals) -> tuple[Tensor, ...]:
+        return self.table.index_select(0, individuals.windows).split_with_sizes(self.noise_sizes, 1)
 
     def _mutate(self, genes: Tensor, noise: Tensor, sigma: float) -> Tensor:
         if rank := self.config.mutation.rank:
@@ -166,10 +178,14 @@ class TruncationPopulation:
         return sigma * mutation.head_only_boost if layer.name == "head" else 0.0
 
 
-@lru_cache(1)
-def _draws(key: Key, generation: int, individuals: int) -> np.ndarray:
-    """For each individual: its two parents, their blend and its noise. Scoring and selection both need them."""
-    return numpy_rng(*key, "children", generation).random((individuals, 4))
+def _draws(key: Key, generation: int, runs: list[range]) -> np.ndarray:
+    """For each of these individuals: its two parents, their blend and its noise. It skips the others' draws."""
+    stream, position, draws = np.random.PCG64(seed_of(*key, "children", generation)), 0, []
+    for run in runs:
+        stream.advance(4 * (run.start - position))
+        draws.append(np.random.Generator(stream).random((len(run), 4)))
+        position = run.stop
+    return np.concatenate(draws)
 
 
 def _add_outer(matrices: Tensor, left: Tensor, right: Tensor, sigma: float) -> Tensor:

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
+from distcl.common.arrays import Weights, array_of, arrays_of, tensors_of, weights_of
+from distcl.common.randomness import Key, numpy_rng
 from distcl.data.split import Split
 from distcl.methods.evocl.families import Family, orthogonal_signs, plan_chunks, plan_families
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.layers import weight_slopes
 from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
 from distcl.methods.evocl.parent import Parent, Trace
+from distcl.methods.evocl.population import Population
 from distcl.models.products import FastLinearLayers, full_precision_convolutions, linear
-from distcl.randomness import Key, numpy_rng
 from distcl.training.supervised import warm_cosine
 
 SMALLEST_OUTPUTS = 1e-2
@@ -47,23 +48,29 @@ class Scores:
     """The `PARTS` of the parent's loss."""
 
 
-class WeightedPopulation:
+@dataclass(frozen=True)
+class WeightedSnapshot:
+    weights: Weights
+    moments: dict[str, Weights]
+    """Adam's, by the weight's position."""
+
+
+class WeightedPopulation(Population[WeightedSnapshot, np.ndarray]):
     def __init__(self, device: torch.device, key: Key, problem: Problem, data: Split) -> None:
         self.device, self.key, self.config, self.architecture = device, key, problem.config, problem.architecture
         self.objective, self.generations = Objective(device, problem, data), problem.generations
         self.families: list[Family] = []
         self._current: Generation | None = None
 
-    def around(self, weights: Weights) -> Tree:
-        """A snapshot of a parent that has not moved yet."""
-        return {"weights": weights, "moments": {}}
+    def first_snapshot(self, weights: Weights) -> WeightedSnapshot:
+        return WeightedSnapshot(weights, moments={})
 
-    def snapshot(self, generation: int) -> Tree:
-        moments = {str(position): each for position, each in self.optimizer.state_dict()["state"].items()}
-        return {"weights": self.best(), "moments": to_numpy(moments)}
+    def snapshot(self, generation: int) -> WeightedSnapshot:
+        moments = self.optimizer.state_dict()["state"]
+        return WeightedSnapshot(self.best(), {str(position): arrays_of(each) for position, each in moments.items()})
 
-    def restore(self, snapshot: Tree) -> None:
-        self.parent = Parent(Individual.of(self.architecture, snapshot["weights"], self.device), self.objective)
+    def restore(self, snapshot: WeightedSnapshot) -> None:
+        self.parent = Parent(Individual.of(self.device, self.architecture, snapshot.weights), self.objective)
         outputs = self.parent.trace(self.objective.batch(numpy_rng(*self.key))).layer_outputs
         self.layers = list(outputs)
         sizes = [each[0].numel() for each in outputs.values()]
@@ -74,16 +81,16 @@ class WeightedPopulation:
 
         self.weights = self.parent.individual.changing_weights(self.config)
         self.optimizer = torch.optim.Adam(self.weights, betas=ADAM_BETAS, fused=True)
-        moments = {int(position): to_torch(each, torch.device("cpu")) for position, each in snapshot["moments"].items()}
+        moments = {int(position): tensors_of(each) for position, each in snapshot.moments.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
     def best(self) -> Weights:
         return weights_of(self.parent.individual)
 
     def checksum(self, _: int) -> np.ndarray:
-        return to_numpy(torch.stack([layer.weight.abs().sum() for layer in self.layers]))
+        return array_of(torch.stack([layer.weight.abs().sum() for layer in self.layers]))
 
-    @full_precision_convolutions()
+    @full_precision_convolutions
     def score(self, worker: int, workers: int, generation: int) -> Scores:
         """Scores one worker's share of the children."""
         current, chunks, changes = self._generation(generation), self.chunks[worker::workers], []
@@ -93,9 +100,9 @@ class WeightedPopulation:
                 losses = self.parent.losses_of_children(trace, self.layers[family.layer], noise)
             changes.append(losses.by_row() - trace.losses.by_row())
         children = np.concatenate([np.add(members, family.children.start) for family, members in chunks])
-        return Scores(children, torch.cat(changes).cpu().numpy(), to_numpy(current.traces[0].losses.parts()[0]))
+        return Scores(children, torch.cat(changes).cpu().numpy(), array_of(current.traces[0].losses.parts()[0]))
 
-    @full_precision_convolutions()
+    @full_precision_convolutions
     def select(self, generation: int, changes: np.ndarray) -> None:
         """Makes the next parent, from what `score` gave for all children."""
         current, all_changes = self._generation(generation), torch.tensor(changes, device=self.device)

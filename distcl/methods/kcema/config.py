@@ -32,3 +32,7 @@ class KcEmaConfig(NetworkConfig):
     """α₀: the teacher's share in a merge, at most; `plain` always uses it."""
     warm_up: PositiveFloat = 30
     """w: after epoch e, the teacher's share is w / (e + w)."""
+
+    @property
+    def needs_pixels(self) -> bool:
+        return True

@@ -2,24 +2,33 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from distcl.arrays import Tree, Weights, weights_of
+from distcl.common.arrays import Weights, weights_of
+from distcl.common.randomness import Key
 from distcl.data.split import Split, Task
-from distcl.methods.footprint import FLOAT, Need, Scale, training_needs
 from distcl.methods.kcema.config import KcEmaConfig
+from distcl.methods.shared.footprint import FLOAT, Need, Scale, training_needs
 from distcl.methods.single_network import SingleNetwork
-from distcl.methods.workspace import Workspace
 from distcl.models.backbones import Architecture, Standardise
 from distcl.models.classifier import Classifier
-from distcl.randomness import Key
 from distcl.training.supervised import ClassifierTraining, Supervised
+from distcl.training.workspace import Workspace
 
 
-class Phase(Supervised):
+@dataclass(frozen=True)
+class PhaseResult:
+    network: Weights
+    accuracy: list[list[float]]
+    """For each epoch: the teacher's and the student's, on the phase's own images."""
+
+
+class Phase(Supervised[PhaseResult]):
     def __init__(
         self,
         device: torch.device,
@@ -30,7 +39,8 @@ class Phase(Supervised):
         weights: Weights,
     ) -> None:
         super().__init__(device, key)
-        self.method, self.student = config, Classifier(architecture, len(weights["head.bias"])).inherit(weights)
+        self.kcema = config
+        self.student = Classifier(architecture, len(weights["head.bias"])).inherit(weights)
         self.teacher = copy.deepcopy(self.student).eval().requires_grad_(False)
         self.scale = Standardise(architecture.inputs)
         pair = nn.ModuleList([self.student, self.teacher, self.scale])
@@ -42,16 +52,16 @@ class Phase(Supervised):
         labels, logits, advice = self.labels[rows], self.student(images).float(), self.teacher(images).float()
         right = torch.stack([advice, logits.detach()]).argmax(2) == labels
         self.right_in_batch.copy_(right.sum(1))
-        loss = F.cross_entropy(logits, fuse(labels, advice) if self.method.fused_labels else labels)
-        if not self.method.dust:
+        loss = F.cross_entropy(logits, fuse(labels, advice) if self.kcema.fused_labels else labels)
+        if not self.kcema.dust:
             return loss
-        dusted = dust(self.scale(images), self.method.dust) * self.scale.std + self.scale.mean
+        dusted = dust(self.scale(images), self.kcema.dust) * self.scale.std + self.scale.mean
         imitation = F.cross_entropy(self.student.eval()(dusted).float(), self.teacher(dusted).float().softmax(1))
         self.student.train()  # batch norm's statistics never see the dust
-        return loss + self.method.dust_weight * imitation
+        return loss + self.kcema.dust_weight * imitation
 
     def step(self, index: int) -> Tensor:
-        loss, config = super().step(index), self.method
+        loss, config = super().step(index), self.kcema
         self.model.get_buffer("right")[self.epoch] += self.right_in_batch / len(self.labels)
         epoch, position = divmod(index + 1, len(self._batches))
         if config.average == "plain":
@@ -60,16 +70,16 @@ class Phase(Supervised):
             self._merge(teacher_share(config, epoch))
         return loss
 
-    def result(self) -> Tree:
-        kept = self.student if self.method.average == "none" else self.teacher
-        return {"network": weights_of(kept), "accuracy": self.model.get_buffer("right").tolist()}
+    def result(self) -> PhaseResult:
+        kept = self.student if self.kcema.average == "none" else self.teacher
+        return PhaseResult(weights_of(kept), self.model.get_buffer("right").tolist())
 
     def _merge(self, share: float) -> None:
         kept, learned = (
             [values for values in network.state_dict().values() if values.is_floating_point()]
             for network in (self.teacher, self.student)
         )
-        torch._foreach_lerp_(kept, learned, 1 - share)
+        get_ema_multi_avg_fn(share)(kept, learned, None)
 
 
 def fuse(labels: Tensor, advice: Tensor) -> Tensor:
@@ -93,16 +103,18 @@ def teacher_share(config: KcEmaConfig, epoch: int) -> float:
 class KcEma(SingleNetwork[KcEmaConfig]):
     def needs(self, scale: Scale) -> Iterator[Need]:
         for key in ("train", "finetune"):
-            yield from training_needs(self.config, self.inputs, scale.classes, scale.images, key)
+            yield from training_needs(self.config, self.architecture, scale.classes, scale.images, key)
         yield Need("each epoch's accuracies", "method.finetune.epochs", 2 * FLOAT * self.config.finetune.epochs)
 
     def learn(self, task: Task, work: Workspace) -> None:
         if not self.tasks:
-            arguments = task.train, self.config.train, self.architecture, task.classes.stop, None
-            self.state["network"] = work.train("base", ClassifierTraining, *arguments).result()
+            job = work.train(
+                "base", ClassifierTraining, task.train, self.config.train, self.architecture, task.classes.stop
+            )
+            self.network = job.result()
             return
-        phase = work.train("student", Phase, self.config, self.architecture, task.train, self.state["network"]).result()
-        self.state["network"] = phase["network"]
-        for epoch, accuracies in enumerate(phase["accuracy"]):
+        phase = work.train("student", Phase, self.config, self.architecture, task.train, self.network).result()
+        self.network = phase.network
+        for epoch, accuracies in enumerate(phase.accuracy):
             for name, value in zip(("teacher", "student"), accuracies):
                 work.record("accuracy", name, value, epoch)

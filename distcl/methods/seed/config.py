@@ -2,14 +2,15 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from distcl.settings import Backbone, Chart, Share, TrainConfig, TrunkConfig, method
+from distcl.settings import Backbone, Chart, NetworkConfig, Share, TrainConfig, method
 
 
 @method("seed", "seed.method:Seed")
-class SeedConfig(TrunkConfig):
+class SeedConfig(NetworkConfig):
     """An ensemble of experts; each task trains the one that tells its classes apart best."""
 
-    fixed = (*TrunkConfig.fixed, "experts", "shared", "covariance", "final_relu")
+    fixed = (*NetworkConfig.fixed, "experts", "shared", "covariance", "final_relu")
+    bottleneck = True
     charts = (
         Chart("The expert that learned each task", "selection", ("expert",), dots=True),
         Chart("Each expert's divergence between the new classes", r"expert \d+", ("divergence",), dots=True),

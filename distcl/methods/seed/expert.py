@@ -1,53 +1,86 @@
-"""An expert on its worker: training, fitting Gaussians, and scoring images."""
+"""An expert on its worker: training, and fitting Gaussians."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Tree, Weights, to_numpy, to_torch, weights_of
+from distcl.common.arrays import Weights, array_of, tensors_of, weights_of
+from distcl.common.randomness import Key
 from distcl.data.split import Split
 from distcl.methods.seed.config import SeedConfig
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import fold_batch_norm, infer, place
-from distcl.models.gaussians import Gaussians, Scorer
+from distcl.models.gaussians import Gaussians, LogLikelihoods
 from distcl.models.linear import fit_drift
-from distcl.randomness import Key
+from distcl.runtime.requests import Recipe
 from distcl.training.supervised import Supervised
 
-CACHED_IMAGES = 2**20
 DRIFT_RIDGE = 0.01
 
 
+class StoredGaussians(NamedTuple):
+    means: np.ndarray
+    covariances: np.ndarray
+
+    @staticmethod
+    def of(gaussians: Gaussians) -> "StoredGaussians":
+        return StoredGaussians(array_of(gaussians.means), array_of(gaussians.covariances))
+
+    def on(self, device: torch.device) -> Gaussians:
+        return Gaussians(torch.tensor(self.means, device=device), torch.tensor(self.covariances, device=device))
+
+    def join(self, other: "StoredGaussians") -> "StoredGaussians":
+        return StoredGaussians(*(np.concatenate(pair) for pair in zip(self, other)))
+
+
 @dataclass(frozen=True)
-class Blueprint:
-    config: SeedConfig
-    architecture: Architecture
+class NewClasses:
+    """How an expert sees a task's classes."""
 
-    def build(self, weights: Weights) -> nn.Sequential:
-        """Stages that `weights` leaves out start at random."""
-        network = self.architecture.build(self.config.final_relu)
-        network.load_state_dict(to_torch(weights, torch.device("cpu")), strict=False)
-        return network
-
-    def divide(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The shared stages' weights, and the rest. Stage 0 only standardises."""
-        shared = {name: value for name, value in weights.items() if int(name.split(".")[0]) <= self.config.shared}
-        return shared, {name: value for name, value in weights.items() if name not in shared}
+    gaussians: StoredGaussians
+    divergence: float
+    """Their mean KL divergence from each other, by which an expert is chosen."""
+    features: np.ndarray | None
 
 
-class ExpertTraining(Supervised):
+def build_network(config: SeedConfig, architecture: Architecture, weights: Weights) -> nn.Sequential:
+    """Stages that `weights` leaves out start at random."""
+    network = architecture.build(config.final_relu)
+    network.load_state_dict(tensors_of(weights), strict=False)
+    return network
+
+
+def trained_network(
+    device: torch.device, config: SeedConfig, architecture: Architecture, shared: Weights, own: Weights
+) -> nn.Module:
+    return place(fold_batch_norm(build_network(config, architecture, shared | own)), device)
+
+
+def log_likelihoods(device: torch.device, gaussians: StoredGaussians) -> LogLikelihoods:
+    return LogLikelihoods(gaussians.on(device))
+
+
+class ExpertTraining(Supervised[Weights]):
     """Cross-entropy through a temporary head. Fine-tuning adds distillation, and freezes batch-norm statistics."""
 
     def __init__(
-        self, device: torch.device, key: Key, blueprint: Blueprint, data: Split, start: Weights, finetune: bool
+        self,
+        device: torch.device,
+        key: Key,
+        config: SeedConfig,
+        architecture: Architecture,
+        data: Split,
+        start: Weights,
+        finetune: bool,
     ) -> None:
         super().__init__(device, key)
-        config, self.network = blueprint.config, blueprint.build(start)
+        self.network = build_network(config, architecture, start)
         self.alpha, self.first = config.alpha, int(data.labels.min())
         self.head = nn.Linear(config.latent, int(data.labels.max()) + 1 - self.first)
         self.teacher = place(copy.deepcopy(self.network), device).eval().requires_grad_(False) if finetune else None
@@ -68,50 +101,40 @@ class ExpertTraining(Supervised):
 
 
 class Expert:
-    """A finished network. Gaussians travel as `[means, covariances]`."""
+    """A finished network."""
 
-    def __init__(self, device: torch.device, blueprint: Blueprint, shared: Weights, own: Weights) -> None:
-        self.device, self.config = device, blueprint.config
-        self.network = place(fold_batch_norm(blueprint.build(shared | own)), device)
-        self.cache: dict[str, Tensor] = {}
+    def __init__(self, device: torch.device, config: SeedConfig, network: Recipe[nn.Module]) -> None:
+        self.device, self.config, self.network = device, config, network.build(device)
 
-    def know(self, gaussians: Tree) -> None:
-        self.known = Gaussians(*to_torch(gaussians, self.device))
-        self.scorer = Scorer(self.known)
+    def fit_gaussians(self, data: Split) -> StoredGaussians:
+        return StoredGaussians.of(self._fit(data)[1])
 
-    def study(self, data: Split, compare: bool, keep_features: bool) -> Tree:
-        """The new classes' Gaussians and, to `compare` experts, their mean KL divergence from each other."""
+    def compare_classes(self, data: Split, old: StoredGaussians | None) -> NewClasses:
+        """A lone class has no pairs, so it is held against the `old` ones."""
         features, fitted = self._fit(data)
-        found: Tree = {"gaussians": fitted, "features": features if keep_features else None}
-        if compare and len(fitted.means) == 1:  # a lone class has no pairs, so it is held against the old ones
-            divergences = self.known.join(fitted).divergences()
-            found["score"] = float(divergences[-1, :-1].mean() + divergences[:-1, -1].mean()) / 2
-        elif compare:
-            found["score"] = float(fitted.divergences().sum()) / (len(fitted.means) * (len(fitted.means) - 1))
-        return to_numpy(found)
+        count = len(fitted.means)
+        if old is None:
+            divergence = float(fitted.divergences().sum()) / (count * (count - 1))
+        else:
+            divergences = old.on(self.device).join(fitted).divergences()
+            divergence = float(divergences[-1, :-1].mean() + divergences[:-1, -1].mean()) / 2
+        return NewClasses(StoredGaussians.of(fitted), divergence, array_of(features) if self.config.carry else None)
 
-    def follow(self, data: Split, old: Tree, before: np.ndarray | None) -> Tree:
+    def refit_gaussians(self, data: Split, old: StoredGaussians, before: np.ndarray | None) -> StoredGaussians:
         """After fine-tuning: all its Gaussians. The old ones move as the features moved from `before`."""
-        (after, fitted), gaussians = self._fit(data), Gaussians(*to_torch(old, self.device))
+        after, fitted = self._fit(data)
+        gaussians = old.on(self.device)
         if before is not None:
-            features = to_torch(before, self.device)
+            features = torch.tensor(before, device=self.device)
             matrix, shift = fit_drift(features, after, DRIFT_RIDGE)
             residuals = after - features @ matrix - shift
             gaussians = gaussians.moved(matrix, shift, residuals.T @ residuals / len(after), self.config.covariance)
-        return to_numpy(gaussians.join(fitted))
-
-    def log_likelihoods(self, images: Split) -> np.ndarray:
-        """[N, known classes]. Test images come again after every task, so their features are kept."""
-        if images.id not in self.cache:
-            if sum(map(len, self.cache.values())) > CACHED_IMAGES:
-                self.cache.clear()
-            self.cache[images.id] = infer(self.network, images.images, self.device)
-        return self.scorer(self.cache[images.id]).cpu().numpy()
+        return StoredGaussians.of(gaussians.join(fitted))
 
     def _fit(self, data: Split) -> tuple[Tensor, Gaussians]:
-        mirror = self.config.mirror and not self.config.pretrained
         views: list[Callable[[Tensor], Tensor]] = [self.network]
-        views += [lambda images: self.network(images.flip(3))] * mirror
+        if self.config.mirror and data.are_pixels:
+            views.append(lambda images: self.network(images.flip(3)))
         features = torch.cat([infer(view, data.images, self.device) for view in views])
         labels = torch.tensor(data.labels, device=self.device).repeat(len(views))
         return features, Gaussians.fit(features, labels, self.config.shrinkage, self.config.covariance)

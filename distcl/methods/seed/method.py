@@ -2,131 +2,142 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distcl.arrays import Weights
-from distcl.data.split import Split, Task
+from distcl.common.arrays import Weights
+from distcl.common.randomness import numpy_rng, seeded
+from distcl.data.split import Task
 from distcl.errors import InputError
-from distcl.methods.base import Method
-from distcl.methods.footprint import DOUBLE, FLOAT, Need, Scale, training_needs
+from distcl.methods.base import NetworkMethod
 from distcl.methods.seed.config import SeedConfig
-from distcl.methods.seed.expert import Blueprint, Expert, ExpertTraining
-from distcl.methods.workspace import Workspace
-from distcl.models.backbones import Architecture
-from distcl.models.classifier import Pipeline
-from distcl.models.gaussians import Gaussians, Scorer
-from distcl.randomness import numpy_rng, seeded
-from distcl.runtime.pool import Future, Unit
+from distcl.methods.seed.expert import Expert, ExpertTraining, StoredGaussians, log_likelihoods, trained_network
+from distcl.methods.shared.footprint import DOUBLE, FLOAT, Need, Scale, training_needs
+from distcl.methods.shared.predictor import Member, Predictor
+from distcl.methods.state import Entries, Entry
+from distcl.runtime.pool import Future, Unit, gather
+from distcl.runtime.requests import Recipe
+from distcl.training.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 
-class Seed(Method[SeedConfig]):
-    """Expert k is `network/k` on top of `network/shared`, and `gaussians/k` for the classes from task k on."""
-
-    @cached_property
-    def blueprint(self) -> Blueprint:
-        architecture = Architecture.of(self.config, self.inputs)
-        with seeded():
-            most = len(architecture.build()) - 2
-        if self.config.shared > most:
-            raise InputError(f"method.shared: this {self.config.backbone} can share {most} stages at most")
-        return Blueprint(self.config, architecture)
+class Seed(NetworkMethod[SeedConfig]):
+    shared_stages = Entry("network/shared", Weights)
+    experts = Entries("network/{}", Weights)
+    """Each one's own stages, which follow the shared ones."""
+    gaussians = Entries("gaussians/{}", StoredGaussians)
+    """Expert k's, of the classes from task k on."""
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         config = self.config
-        yield from training_needs(config, self.inputs, scale.new_classes, scale.images)
+        yield from training_needs(config, self.architecture, scale.new_classes, scale.images)
         if scale.classes > config.experts * scale.new_classes:
-            yield from training_needs(config, self.inputs, scale.new_classes, scale.images, "finetune")
+            yield from training_needs(config, self.architecture, scale.new_classes, scale.images, "finetune")
         entries = scale.classes * config.latent**2  # the first expert's alone; it whitens them in float64
         yield Need("the classes' Gaussians", "method.latent", FLOAT * entries, (FLOAT + 3 * DOUBLE) * entries)
 
     def prepare(self, task: Task, work: Workspace) -> None:
         if self.tasks and task.index < self.config.experts:  # these depend on the first expert alone
-            self._train_new(task, work)
+            self._train_new_expert(task, work)
 
     def learn(self, task: Task, work: Workspace) -> None:
-        config, full = self.config, task.index >= self.config.experts
-        if not full:
-            self._keep(task.index, self._train_new(task, work).result())
-        experts = range(min(task.index + 1, config.experts))
-        studies = self.pool.gather(
-            [self._expert(k).call("study", task.train, full, full and config.carry) for k in experts]
+        if task.index < self.config.experts:
+            self._add_expert(task, work)
+        else:
+            self._finetune_an_expert(task, work)
+
+    def predictor(self, task: int | None) -> Predictor:
+        """The experts that know the classes in question vote among those classes."""
+        classes = range(self.tasks[-1].stop) if task is None else self.tasks[task]
+        voters = min(len(self.tasks) if task is None else task + 1, self.config.experts)
+        members = [
+            Member(self._network(k), Recipe(log_likelihoods, self.gaussians[k]), f"expert {k}") for k in range(voters)
+        ]
+        return Predictor(members, partial(vote, classes=classes, temperature=self.config.temperature))
+
+    def _add_expert(self, task: Task, work: Workspace) -> None:
+        self._keep(task.index, self._train_new_expert(task, work).result())
+        work.record("selection", "expert", task.index)
+        *of_earlier, of_new = gather(
+            [self._expert(k).call(Expert.fit_gaussians, task.train) for k in range(task.index + 1)]
         )
-        chosen = self._choose([study["score"] for study in studies], work) if full else task.index
-        work.record("selection", "expert", chosen)
+        for k, fitted in enumerate(of_earlier):
+            self.gaussians[k] = self.gaussians[k].join(fitted)
+        self.gaussians[task.index] = of_new
 
-        for k, study in enumerate(studies):
-            old = self.state.get(f"gaussians/{k}")
-            if old is None:
-                self.state[f"gaussians/{k}"] = study["gaussians"]
-            elif k != chosen:
-                self.state[f"gaussians/{k}"] = [np.concatenate(pair) for pair in zip(old, study["gaussians"])]
-            else:
-                job = work.train(f"expert {k}", ExpertTraining, self.blueprint, task.train, self._weights(k), True)
-                self._keep(k, job.result())
-                self.state[f"gaussians/{k}"] = (
-                    self._expert(k).call("follow", task.train, old, study["features"]).result()
-                )
+    def _finetune_an_expert(self, task: Task, work: Workspace) -> None:
+        is_lone = len(task.classes) == 1
+        views = gather(
+            [
+                self._expert(k).call(Expert.compare_classes, task.train, self.gaussians[k] if is_lone else None)
+                for k in range(self.config.experts)
+            ]
+        )
+        chosen = self._choose([view.divergence for view in views], work)
+        for k, view in enumerate(views):
+            if k != chosen:
+                self.gaussians[k] = self.gaussians[k].join(view.gaussians)
 
-    def scores(self, images: Split, task: int | None) -> np.ndarray:
-        experts, classes = self._voters(task)
-        likelihoods = self.pool.gather([self._expert(k).call("log_likelihoods", images) for k in experts])
-        return vote([torch.tensor(each) for each in likelihoods], classes, self.config.temperature).numpy()
+        start = self._weights(chosen)
+        job = work.train(
+            f"expert {chosen}", ExpertTraining, self.config, self.architecture, task.train, start, finetune=True
+        )
+        self._keep(chosen, job.result())
+        refitted = self._expert(chosen).call(
+            Expert.refit_gaussians, task.train, self.gaussians[chosen], views[chosen].features
+        )
+        self.gaussians[chosen] = refitted.result()
 
-    def module(self, task: int | None) -> nn.Module:
-        experts, classes = self._voters(task)
-        scorers = [Scorer(Gaussians(*map(torch.tensor, self.state[f"gaussians/{k}"]))) for k in experts]
-        members = SideBySide(Pipeline(self.blueprint.build(self._weights(k)), scorers[k].at_once) for k in experts)
-        return Pipeline(members, lambda likelihoods: vote(likelihoods, classes, self.config.temperature))
-
-    def _voters(self, task: int | None) -> tuple[range, range]:
-        """The experts that know the classes in question, and those classes."""
-        experts = range(min(len(self.tasks) if task is None else task + 1, self.config.experts))
-        return experts, range(self.tasks[-1].stop) if task is None else self.tasks[task]
-
-    def _train_new(self, task: Task, work: Workspace) -> Future:
+    def _train_new_expert(self, task: Task, work: Workspace) -> Future[Weights]:
         start: Weights = {}
         if task.index:
-            start = self._weights(0) if self.config.start == "copy" else self.state["network/shared"]
-        arguments = self.blueprint, task.train, start, False
-        return work.train(f"expert {task.index}", ExpertTraining, *arguments, background=True)
+            start = self._weights(0) if self.config.start == "copy" else self.shared_stages
+        elif self.config.shared:
+            self._check_shared()
+        name = f"expert {task.index}"
+        return work.train_in_background(
+            name, ExpertTraining, self.config, self.architecture, task.train, start, finetune=False
+        )
 
-    def _choose(self, scores: list[float], work: Workspace) -> int:
+    def _check_shared(self) -> None:
+        with seeded():
+            most = len(self.architecture.build()) - 2
+        if self.config.shared > most:
+            raise InputError(f"method.shared: this {self.config.backbone} can share {most} stages at most")
+
+    def _choose(self, divergences: list[float], work: Workspace) -> int:
         chosen = {
-            "divergence": int(np.argmax(scores)),
-            "random": int(numpy_rng(*work.key, "choice").integers(len(scores))),
-            "round_robin": work.task % len(scores),
+            "divergence": int(np.argmax(divergences)),
+            "random": int(numpy_rng(*work.key, "choice").integers(len(divergences))),
+            "round_robin": work.task % len(divergences),
         }[self.config.choice]
-        for k, score in enumerate(scores):
-            work.record(f"expert {k}", "divergence", score)
-        shown = ", ".join(f"{score:.1f}" for score in scores)
+        work.record("selection", "expert", chosen)
+        for k, divergence in enumerate(divergences):
+            work.record(f"expert {k}", "divergence", divergence)
+        shown = ", ".join(f"{divergence:.1f}" for divergence in divergences)
         log.info("task %d: the experts' divergences are %s; fine-tuning expert %d", work.task, shown, chosen)
         return chosen
 
     def _keep(self, k: int, weights: Weights) -> None:
-        shared, self.state[f"network/{k}"] = self.blueprint.divide(weights)
-        self.state.setdefault("network/shared", shared)
+        """A weight's name begins with the number of its stage. Stage 0 only standardises."""
+        shared = {name: value for name, value in weights.items() if int(name.split(".")[0]) <= self.config.shared}
+        self.experts[k] = {name: value for name, value in weights.items() if name not in shared}
+        if not self.tasks:
+            self.shared_stages = shared
 
     def _weights(self, k: int) -> Weights:
-        return self.state["network/shared"] | self.state[f"network/{k}"]
+        return self.shared_stages | self.experts[k]
 
-    def _expert(self, k: int) -> Unit:
-        unit = self.hosted(f"network/{k}", Expert, self.blueprint, self.state["network/shared"], name=f"expert {k}")
-        gaussians = self.state.get(f"gaussians/{k}")
-        if gaussians is not None and not (unit.journal and unit.journal[0][1][0] is gaussians):
-            unit.tell("know", gaussians, resets=True)
-        return unit
+    def _network(self, k: int) -> Recipe[nn.Module]:
+        return Recipe(trained_network, self.config, self.architecture, self.shared_stages, self.experts[k])
 
-
-class SideBySide(nn.ModuleList):
-    def forward(self, images: Tensor) -> list[Tensor]:
-        return [member(images) for member in self]
+    def _expert(self, k: int) -> Unit[Expert]:
+        return self.pool.host(Expert, self.config, self._network(k)).placed(f"expert {k}")
 
 
 def vote(likelihoods: Sequence[Tensor], classes: range, temperature: float) -> Tensor:

@@ -1,0 +1,49 @@
+"""SIGTERM, which Slurm and Kubernetes send, stops a run as Ctrl-C does."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def interrupt(number: int, frame: object) -> None:
+    """A handler. Later signals are ignored, so that they cannot cut the last checkpoint short."""
+    for each in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(each) is interrupt:
+            signal.signal(each, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def interrupting_on_sigterm() -> Iterator[None]:
+    """Unless the calling program handles it itself."""
+    with keeping_sigterm():
+        if _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, interrupt)
+        yield
+
+
+@contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """Puts the handler back after the block. Ray installs one of its own, which aborts the process."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if _on_main_thread() and before is not None:
+            signal.signal(signal.SIGTERM, before)
+
+
+def exit_when_stdin_closes() -> None:
+    """So a process ends with the one that holds its standard input open, even if that one is killed."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

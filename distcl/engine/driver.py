@@ -1,0 +1,64 @@
+"""The one task loop: next task, the method learns, evaluate, checkpoint."""
+
+import dataclasses
+import logging
+import time
+
+import numpy as np
+
+from distcl.data.classes import some_of
+from distcl.data.scenarios import Scenario
+from distcl.data.split import Split, Task
+from distcl.engine.evaluation import Evaluator
+from distcl.engine.recorder import Recorder
+from distcl.methods.base import AnyMethod, create_method
+from distcl.methods.state import as_stored
+from distcl.runtime.pool import Pool
+from distcl.settings.config import Config
+from distcl.training.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+class Driver:
+    def __init__(
+        self, config: Config, scenario: Scenario, pool: Pool, recorder: Recorder, evaluator: Evaluator
+    ) -> None:
+        self.config, self.scenario, self.pool = config, scenario, pool
+        self.recorder, self.evaluator = recorder, evaluator
+        self.method = self._stored_method()
+
+    def run(self) -> None:
+        # Each task gets a `Split` of its own, so that what is decoded or sent of it goes when the task is over.
+        waiting = [
+            (dataclasses.replace(task, train=task.train[:]), self.recorder.workspace(task.index))
+            for task in self.scenario.tasks
+            if task.index >= len(self.method.tasks)
+        ]
+        begun, count = time.monotonic(), len(waiting)
+        for done in range(count):
+            left = (time.monotonic() - begun) / done * (count - done) if done else None
+            log.info("tasks", extra={"progress": (len(self.method.tasks), self.config.scenario.tasks, left)})
+            for later in waiting:
+                self.method.prepare(*later)
+            self.learn(*waiting.pop(0))
+
+    def learn(self, task: Task, work: Workspace) -> None:
+        names = [self.scenario.classes[label] for label in np.unique(task.train.labels)]
+        log.info("task %d: %d images of %s", task.index, len(task.train), some_of(names))
+        if self.config.method.sees_old_data:
+            so_far = Split.join([earlier.train for earlier in self.scenario.tasks[: task.index + 1]])
+            task = dataclasses.replace(task, train=so_far)
+        self.method.learn(task, work)
+        self.method.tasks.append(task.classes)
+
+        model = dict(self.method.state)
+        if self.config.method.is_own:  # it is tested as `load` will rebuild it, whatever it changes in place
+            model = as_stored(model)
+            self.method = create_method(self.config.method, self.method.inputs, self.pool, model, self.method.tasks)
+        result = self.evaluator.after_task(self.method, work)
+        self.recorder.finish_task(task, model, result)
+
+    def _stored_method(self) -> AnyMethod:
+        state = self.recorder.state
+        return create_method(self.config.method, state.record.inputs, self.pool, state.model, state.record.task_classes)

@@ -1,0 +1,142 @@
+"""Tests a method on held-out images: after each task, and for the run's summary."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from distcl.data.scenarios import Scenario
+from distcl.data.split import Split
+from distcl.engine.metrics import accuracy, accuracy_figures, class_figures, difference, tally
+from distcl.methods.base import AnyMethod
+from distcl.reporting.wording import percent
+from distcl.settings import ScenarioConfig
+from distcl.store.migrations import Summary
+from distcl.store.state import Tally, TaskResult
+from distcl.training.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+Answers = list[tuple[np.ndarray, np.ndarray]]
+"""True and predicted labels, for each task that is at hand and has been learned."""
+
+LEAST_BATCH = 256
+"""Smaller tasks' images are classified together, so that many tasks do not mean many calls."""
+MOST_SCORES = 2**23
+"""Images × classes in one call."""
+MOST_SHARDS = 16
+"""Classified at a time, so that no more of them are ever decoded."""
+DENSE_CLASSES = 200
+"""With more, a full confusion matrix would be nearly all zeros."""
+
+
+class HeldOut:
+    """Each task's test or validation images, in batches that stay the same objects, so each is sent once."""
+
+    def __init__(self, name: str, splits: Sequence[Split], classes: int) -> None:
+        self.name, self.splits, self.most = name, splits, max(1, MOST_SCORES // classes)
+        self._batches: dict[range, list[Split]] = {}
+
+    def answers(self, method: AnyMethod, first: int, task_ids: bool) -> Answers:
+        """`first`: the index of the first task at hand."""
+        splits = self.splits[: len(method.tasks) - first]
+        predicted = [np.empty(0, np.int64)]
+        for tasks in self._runs(len(splits), task_ids):
+            task = first + tasks.start if task_ids else None
+            for batch in self._batches_of(tasks):
+                predicted.append(method.predict(batch, task).argmax(1))
+                batch.forget_pixels()
+        ends = np.cumsum([len(split) for split in splits])
+        return list(zip((split.labels for split in splits), np.split(np.concatenate(predicted), ends[:-1])))
+
+    def _runs(self, count: int, task_ids: bool) -> Iterator[range]:
+        """Runs of consecutive tasks that are classified together."""
+        start = images = 0
+        for stop in range(1, count + 1):
+            images += len(self.splits[stop - 1])
+            if task_ids or images >= LEAST_BATCH or stop == count:
+                yield range(start, stop)
+                start, images = stop, 0
+
+    def _batches_of(self, tasks: range) -> list[Split]:
+        if tasks in self._batches:
+            return self._batches[tasks]
+        joined = self.splits[tasks.start] if len(tasks) == 1 else Split.join(self.splits[tasks.start : tasks.stop])
+        size = min(self.most, MOST_SHARDS * joined.shard_size)
+        if len(tasks) > 1 and len(joined) < LEAST_BATCH:  # this run grows with the next task
+            return joined.in_batches(size)
+        self._batches[tasks] = joined.named(f"{self.name} {tasks}").in_batches(size)
+        return self._batches[tasks]
+
+
+class Evaluator:
+    def __init__(self, scenario: Scenario, config: ScenarioConfig) -> None:
+        self.config, self.classes = config, len(scenario.classes)
+        self.inherited = scenario.tasks[0].index
+        """Tasks that came from the run that was updated, and whose data is gone."""
+        self.test = HeldOut("test", scenario.test, self.classes)
+        self.validation = HeldOut("validation", scenario.validation, self.classes)
+        self.base = HeldOut("base", [scenario.tasks[0].train], self.classes)
+        self.latest: Answers | None = None
+        """On the test images."""
+
+    def after_task(self, method: AnyMethod, work: Workspace) -> TaskResult:
+        """An `instance` run also begins and ends with its accuracy on the first task's training images."""
+        self.latest = self._answers(method, self.test)
+        test, validation = self._tallies(self.latest), self._tallies(self._answers(method, self.validation))
+        base = None
+        if self.config.kind == "instance" and not self.inherited and len(method.tasks) in (1, self.config.tasks):
+            base = accuracy(*self._tallies(self._answers(method, self.base)))
+
+        shown = []
+        for split, tallies in (("test", test), ("validation", validation)):
+            overall = accuracy(*tallies)
+            if overall is not None:
+                work.record(split, "accuracy", overall)
+            shown.append(percent(accuracy(*(each for each in tallies if each is not None))))
+        covered = "on the new data" if self.inherited else "so far"
+        log.info("task %d: accuracy %s is %s (test), %s (validation)", work.task, covered, *shown)
+        return TaskResult(test, validation, base, work.metrics())
+
+    def figures(self, method: AnyMethod, results: list[TaskResult]) -> Summary:
+        """`results`: what `after_task` found each time."""
+        history = [result.test for result in results]
+        summary: Summary = {
+            "task_ids": self.config.task_ids,
+            "inherited_tasks": self.inherited,
+            "test_images": sum(map(len, self.test.splits)),
+            **accuracy_figures(history),
+            **class_figures(history),
+            "task_aware_accuracy": None,
+            "validation": accuracy_figures([result.validation for result in results]),
+            "parameters": method.parameters,
+            "stored_bytes": method.stored_bytes,
+        }
+        if self.config.kind == "instance":
+            for figures in (summary, summary["validation"]):
+                curve = figures["incremental_accuracy"]
+                figures["promotion"] = None if self.inherited else difference(curve[-1], curve[0])
+            summary["base_forgetting"] = difference(results[0].base, results[-1].base)
+        elif not self.inherited:
+            aware = history[-1] if self.config.task_ids else self._tallies(self.test.answers(method, 0, task_ids=True))
+            summary["task_aware_accuracy"] = accuracy(*aware)
+        return summary | self._confusion(method)
+
+    def _confusion(self, method: AnyMethod) -> dict[str, list[list[int]] | None]:
+        """The cells that are not zero, as [true class, predicted class, images], and the matrix if it is small."""
+        answers = self.latest or self._answers(method, self.test)
+        pairs, counts = np.unique(np.concatenate([np.stack(each, 1) for each in answers]), axis=0, return_counts=True)
+        matrix = None
+        if self.classes <= DENSE_CLASSES:
+            matrix = np.zeros((self.classes, self.classes), int)
+            matrix[pairs[:, 0], pairs[:, 1]] = counts
+        cells = np.column_stack([pairs, counts]).tolist()
+        return {"confusion": cells, "confusion_matrix": None if matrix is None else matrix.tolist()}
+
+    def _answers(self, method: AnyMethod, images: HeldOut) -> Answers:
+        return images.answers(method, self.inherited, self.config.task_ids)
+
+    def _tallies(self, answers: Answers) -> list[Tally | None]:
+        """None stands for each task whose data is gone. An `instance` scenario has one set for all its tasks."""
+        gone = 0 if self.config.kind == "instance" else self.inherited
+        return [None] * gone + [tally(*labels) for labels in answers]

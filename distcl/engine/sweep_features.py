@@ -1,0 +1,36 @@
+"""Computes a frozen trunk's features once for all the runs of a sweep that share them."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+from distcl.errors import InputError
+from distcl.settings import TrunkConfig
+from distcl.settings.config import Config
+from distcl.store.folder import Folder
+
+
+def compute_shared_features(configs: list[Config], folder: Folder, address: str | None) -> None:
+    """Into the sweep's cache, on all of the cluster. The runs then find them there."""
+    sharing: dict[str, list[Config]] = defaultdict(list)
+    for config in configs:
+        method = config.method
+        if isinstance(method, TrunkConfig) and method.learns_from_features:
+            listed = config.scenario.class_order if isinstance(config.scenario.class_order, list) else []
+            data = config.data.model_dump(exclude={"test", "validation"})
+            sharing[repr([method.pretrained, method.pretrained_file, method.inserts, data, sorted(listed)])].append(
+                config
+            )
+    for first, *others in sharing.values():
+        if others:
+            with suppress(InputError):  # each run reports it as its own failure
+                _compute(first, folder, address)
+
+
+def _compute(config: Config, folder: Folder, address: str | None) -> None:
+    from distcl.engine.reading import read_on_workers
+    from distcl.engine.setup import set_up
+    from distcl.runtime.connect import open_pool
+
+    setup = set_up(config, stored=None)
+    with open_pool(config.cluster, setup.readers, address) as pool:
+        read_on_workers(setup, pool, folder)

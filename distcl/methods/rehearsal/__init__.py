@@ -1,0 +1,1 @@
+"""What ESGR, DGR and iCaRL have in common: they rehearse old classes with kept or generated images."""

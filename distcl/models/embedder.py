@@ -1,0 +1,27 @@
+"""A frozen trunk, whose features stand for the images."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from distcl.data.split import Split
+from distcl.models.backbones import Standardise, trunk_module
+from distcl.models.classifier import infer, place
+from distcl.models.products import FastLinearLayers
+from distcl.models.trunk import Trunk
+
+
+def embedding_network(trunk: Trunk) -> nn.Module:
+    """From images [N, 3, H, W], 0 to 1, to features [N, D, 1, 1]."""
+    return nn.Sequential(Standardise(trunk.inputs((3, 1, 1))), trunk_module(trunk), nn.Unflatten(1, (-1, 1, 1))).eval()
+
+
+class Embedder:
+    """That network on a worker."""
+
+    def __init__(self, device: torch.device, trunk: Trunk) -> None:
+        self.device, self.network = device, place(embedding_network(trunk), device)
+
+    def embed(self, images: Split) -> np.ndarray:
+        with FastLinearLayers():
+            return infer(self.network, images.images, self.device).cpu().numpy()

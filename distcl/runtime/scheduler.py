@@ -1,0 +1,166 @@
+"""Gives calls to workers, and gives them again if a worker is lost. A call's cost does not grow with the workers."""
+
+import heapq
+import itertools
+import logging
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from distcl.errors import DistclError
+from distcl.runtime.requests import Invocation, Recipe, Request
+from distcl.runtime.timeline import Span, Timeline
+
+log = logging.getLogger(__name__)
+
+MAX_ATTEMPTS = 5
+LOST = object()
+"""Stands for the result of a worker that is gone."""
+
+
+class Backend(Protocol):
+    """Where workers live. Each has a number, which a replacement does not reuse."""
+
+    workers: list[int]
+
+    def send(self, requests: dict[int, Request], together: bool) -> None:
+        """By worker. If they are wanted `together`, no result is of use before the last."""
+
+    def receive(self) -> list[tuple[int, object]]:
+        """Waits a moment for something to happen, and returns the workers that finished, with their results."""
+
+    def close(self) -> None: ...
+
+
+class Copies:
+    """A unit's copies on the workers, and what it takes to bring one up to date."""
+
+    _ids = itertools.count()
+
+    def __init__(self, recipe: Recipe[object]) -> None:
+        self.id, self.recipe = next(self._ids), recipe
+        self.journal: list[Invocation] = []
+        self.version = 0
+        """How many changes there have been. The journal has the last of them."""
+        self.versions: dict[int, int] = {}
+        """Of each worker's copy."""
+        self.last_worker: int | None = None
+        self.home: str | None = None
+        self.movable = False
+        self.rank: tuple[int, ...] = ()
+
+    def change(self, invocation: Invocation) -> None:
+        self.journal.append(invocation)
+        self.version += 1
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    unit: Copies
+    invocation: Invocation
+    deliver: Callable[[Any], None]
+    attempts: int = 0
+
+
+Queued = tuple[tuple[int, ...], int, Call]
+"""A call after its rank and its number, which order it."""
+
+
+@dataclass(slots=True)
+class Slot:
+    """What the driver knows of a worker."""
+
+    running: Queued | None = None
+    since: float = 0.0
+    waiting: list[Queued] = field(default_factory=list)
+    """Calls whose home it is."""
+    dropped: list[int] = field(default_factory=list)
+    """Units that it has yet to forget."""
+
+
+class Scheduler:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.timeline = backend, Timeline()
+        self._queue: list[Queued] = []
+        self._numbers = itertools.count()
+        self._slots: dict[int, Slot] = {}
+        self._idle: dict[int, None] = {}
+        """In the order in which they finished."""
+        self._homes: dict[str, int] = {}
+        self._residents: Counter[int] = Counter()
+
+    def submit(self, call: Call) -> None:
+        heapq.heappush(self._queue, (call.unit.rank, next(self._numbers), call))
+
+    def advance(self) -> None:
+        """Gives out what can run, and takes the results that come in the next moment."""
+        if len(self._slots) != len(self.backend.workers):
+            for worker in sorted(set(self.backend.workers) - self._slots.keys(), reverse=True):
+                self._slots[worker], self._idle[worker] = Slot(), None
+        self._dispatch()
+        for worker, result in self.backend.receive():
+            self._settle(worker, result)
+
+    def _dispatch(self) -> None:
+        requests: dict[int, Request] = {}
+        while self._idle and self._queue:
+            queued = heapq.heappop(self._queue)
+            worker = self._choose(queued[2].unit)
+            if worker in self._idle:
+                requests[worker] = self._start(queued, worker)
+            else:
+                self._slots[worker].waiting.append(queued)
+        if requests:
+            one_map = len({request.unit for request in requests.values()}) == 1
+            self.backend.send(requests, together=one_map and not self._queue)
+
+    def _choose(self, unit: Copies) -> int:
+        if unit.home is None:  # a worker that has just finished is the likeliest to have a copy
+            return unit.last_worker if unit.last_worker in self._idle else next(reversed(self._idle))
+        home = self._homes.get(unit.home)
+        if home in self._idle or (home in self._slots and not unit.movable):
+            return home
+        if home is not None:
+            self._residents[home] -= 1
+        home = self._homes[unit.home] = min(self._idle, key=self._residents.__getitem__)
+        self._residents[home] += 1
+        return home
+
+    def _start(self, queued: Queued, worker: int) -> Request:
+        call, slot = queued[2], self._slots[worker]
+        unit, recipe = call.unit, None
+        if worker not in unit.versions:
+            recipe = unit.recipe
+            weakref.finalize(unit, slot.dropped.append, unit.id)
+        missed = unit.version - unit.versions.get(worker, 0)
+        changes = unit.journal[-missed:] if missed else []
+        unit.versions[worker], unit.last_worker = unit.version, worker
+        del self._idle[worker]
+        slot.running, slot.since = queued, time.monotonic()
+        forget = [slot.dropped.pop() for _ in range(len(slot.dropped))]
+        return Request(unit.id, recipe, [*changes, call.invocation], forget)
+
+    def _settle(self, worker: int, result: object) -> None:
+        slot = self._slots[worker]
+        assert slot.running is not None
+        queued, slot.running = slot.running, None
+        call = queued[2]
+        kind = call.unit.recipe.make.__name__
+        self.timeline.note(Span(worker, kind, slot.since, time.monotonic()))
+        while slot.waiting:
+            heapq.heappush(self._queue, slot.waiting.pop())
+        if result is not LOST:
+            self._idle[worker] = None
+            call.deliver(result)
+            return
+
+        del self._slots[worker]
+        call.attempts += 1
+        what = f"{kind}.{call.invocation.method}"
+        if call.attempts == MAX_ATTEMPTS:
+            raise DistclError(f"{MAX_ATTEMPTS} workers died in {what}; they may be running out of memory")
+        log.warning("lost worker %d in %s; its work goes to another", worker, what)
+        heapq.heappush(self._queue, queued)
