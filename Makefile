@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/distcl run evocl-digits
 
 test: .venv/installed
-	$(BIN)/pytest -m 'not cluster'
+	$(BIN)/pytest -m 'not cluster' --numprocesses 2 --dist loadfile
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster

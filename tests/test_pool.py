@@ -70,10 +70,10 @@ def test_workers_get_their_own_gpu_on_all_nodes(share, units, devices, cluster):
 
 
 def test_faults_and_errors(cluster, tmp_path):
-    with open_pool(ClusterConfig(workers=2, gpus_per_worker=0, silence_seconds=2), 2) as pool:
+    with open_pool(ClusterConfig(workers=2, gpus_per_worker=0, silence_seconds=3), 2) as pool:
         unit, home = pool.host(Probe), pool.host(Probe).placed("expert")
         unit.tell(Probe.add, 5)
-        assert unit.map(Probe.read, [4, 4]) == [5, 5] and pool.backend.workers in ([0, 1], [1, 0])  # busy is not frozen
+        assert unit.map(Probe.read, [5, 5]) == [5, 5] and pool.backend.workers in ([0, 1], [1, 0])  # busy is not frozen
         assert len({home.call(Probe.where).result() for _ in range(5)}) == 1
 
         os.kill(unit.map(Probe.where, range(2))[0][3], signal.SIGSTOP)

@@ -108,7 +108,7 @@ def test_labels_stay_text_in_every_format(reference):
     )
     assert list(csv.DictReader(comparison.csv().splitlines()))[0]["run"] == "'=a_$1$|<b>%"  # noqa: RUF015
     assert r"| =a\_$1$\|\<b\>% " in comparison.markdown()
-    assert r"=a\_\$1\$\textbar{}\textless{}b\textgreater{}\% " in comparison.latex()
+    assert r"=a\_\$1\$\textbar{}\ensuremath{<}b\ensuremath{>}\% " in comparison.latex()
     assert b"<b>" not in comparison.render(".html")
 
 

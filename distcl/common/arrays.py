@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 def array_of(tensor: Tensor) -> np.ndarray:
     """A copy that later training cannot change."""
-    array = tensor.detach().to(CPU, copy=True, memory_format=torch.contiguous_format).numpy()
+    array = tensor.detach().cpu().numpy().copy()
     array.flags.writeable = False
     return array
 

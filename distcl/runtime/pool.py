@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 import torch
 
 from distcl.runtime.requests import Invocation, Recipe
-from distcl.runtime.scheduler import Backend, Call, Copies, Scheduler
+from distcl.runtime.scheduler import Backend, Copies, Scheduler
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -69,7 +69,7 @@ class Unit(Generic[T_co]):
         """Queues a call."""
         future: Future[Any] = Future(self.pool)
         name = method if isinstance(method, str) else method.__name__
-        self.pool.scheduler.submit(Call(self.copies, Invocation(name, arguments, keywords), future.set))
+        self.pool.scheduler.submit(self.copies, Invocation(name, arguments, keywords), future)
         return future
 
     @overload

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_FAILED_STARTS = 10
 WAITING_LINE_SECONDS = 30
-RELAY_FROM = 9
+RELAY_FROM = 6
 """With so many requests at once, the driver calls about √n workers, and each of those calls the rest of its group."""
 
 Results = list[tuple[int, object]]

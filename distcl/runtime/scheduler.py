@@ -6,9 +6,8 @@ import logging
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distcl.errors import DistclError
 from distcl.runtime.requests import Invocation, Recipe, Request
@@ -57,25 +56,28 @@ class Copies:
         self.version += 1
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Receiver(Protocol):
+    def set(self, value: Any) -> None: ...
+
+
+class Call(NamedTuple):
+    """The first two fields order it in the queue."""
+
+    rank: tuple[int, ...]
+    number: int
     unit: Copies
     invocation: Invocation
-    deliver: Callable[[Any], None]
+    receiver: Receiver
     attempts: int = 0
-
-
-Queued = tuple[tuple[int, ...], int, Call]
-"""A call after its rank and its number, which order it."""
 
 
 @dataclass(slots=True)
 class Slot:
     """What the driver knows of a worker."""
 
-    running: Queued | None = None
+    running: Call | None = None
     since: float = 0.0
-    waiting: list[Queued] = field(default_factory=list)
+    waiting: list[Call] = field(default_factory=list)
     """Calls whose home it is."""
     dropped: list[int] = field(default_factory=list)
     """Units that it has yet to forget."""
@@ -84,7 +86,7 @@ class Slot:
 class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.timeline = backend, Timeline()
-        self._queue: list[Queued] = []
+        self._queue: list[Call] = []
         self._numbers = itertools.count()
         self._slots: dict[int, Slot] = {}
         self._idle: dict[int, None] = {}
@@ -92,8 +94,8 @@ class Scheduler:
         self._homes: dict[str, int] = {}
         self._residents: Counter[int] = Counter()
 
-    def submit(self, call: Call) -> None:
-        heapq.heappush(self._queue, (call.unit.rank, next(self._numbers), call))
+    def submit(self, unit: Copies, invocation: Invocation, receiver: Receiver) -> None:
+        heapq.heappush(self._queue, Call(unit.rank, next(self._numbers), unit, invocation, receiver))
 
     def advance(self) -> None:
         """Gives out what can run, and takes the results that come in the next moment."""
@@ -107,12 +109,12 @@ class Scheduler:
     def _dispatch(self) -> None:
         requests: dict[int, Request] = {}
         while self._idle and self._queue:
-            queued = heapq.heappop(self._queue)
-            worker = self._choose(queued[2].unit)
+            call = heapq.heappop(self._queue)
+            worker = self._choose(call.unit)
             if worker in self._idle:
-                requests[worker] = self._start(queued, worker)
+                requests[worker] = self._start(call, worker)
             else:
-                self._slots[worker].waiting.append(queued)
+                self._slots[worker].waiting.append(call)
         if requests:
             one_map = len({request.unit for request in requests.values()}) == 1
             self.backend.send(requests, together=one_map and not self._queue)
@@ -129,9 +131,8 @@ class Scheduler:
         self._residents[home] += 1
         return home
 
-    def _start(self, queued: Queued, worker: int) -> Request:
-        call, slot = queued[2], self._slots[worker]
-        unit, recipe = call.unit, None
+    def _start(self, call: Call, worker: int) -> Request:
+        unit, slot, recipe = call.unit, self._slots[worker], None
         if worker not in unit.versions:
             recipe = unit.recipe
             weakref.finalize(unit, slot.dropped.append, unit.id)
@@ -139,28 +140,27 @@ class Scheduler:
         changes = unit.journal[-missed:] if missed else []
         unit.versions[worker], unit.last_worker = unit.version, worker
         del self._idle[worker]
-        slot.running, slot.since = queued, time.monotonic()
-        forget = [slot.dropped.pop() for _ in range(len(slot.dropped))]
+        slot.running, slot.since = call, time.monotonic()
+        forget = [slot.dropped.pop() for _ in range(len(slot.dropped))] if slot.dropped else ()
         return Request(unit.id, recipe, [*changes, call.invocation], forget)
 
     def _settle(self, worker: int, result: object) -> None:
         slot = self._slots[worker]
         assert slot.running is not None
-        queued, slot.running = slot.running, None
-        call = queued[2]
+        call, slot.running = slot.running, None
         kind = call.unit.recipe.make.__name__
         self.timeline.note(Span(worker, kind, slot.since, time.monotonic()))
         while slot.waiting:
             heapq.heappush(self._queue, slot.waiting.pop())
         if result is not LOST:
             self._idle[worker] = None
-            call.deliver(result)
+            call.receiver.set(result)
             return
 
         del self._slots[worker]
-        call.attempts += 1
+        call = call._replace(attempts=call.attempts + 1)
         what = f"{kind}.{call.invocation.method}"
         if call.attempts == MAX_ATTEMPTS:
             raise DistclError(f"{MAX_ATTEMPTS} workers died in {what}; they may be running out of memory")
         log.warning("lost worker %d in %s; its work goes to another", worker, what)
-        heapq.heappush(self._queue, queued)
+        heapq.heappush(self._queue, call)
