@@ -69,6 +69,21 @@ def grocery():
         yield f"grocery/{name}", Experiment("evocl-grocery", data + trunk + changes)
 
 
+def trainable():
+    """All of grocery's classes in one task, so that only the trunk's learning differs."""
+    data = (
+        f"data.source={Path(os.environ.get('DISTCL_DATA', ''), 'grocery')}",
+        "data.image_size=96",
+        "scenario.tasks=1",
+    )
+    common = method(pretrained="resnet18.a1_in1k", train__epochs=3, train__batch_size=32, train__augment="[flip]")
+    for part in ("none", "last", "lora", "all"):
+        yield f"trainable/{part}", Experiment("compare/finetune", data + common + method(trainable=part), (0,))
+    for factor in (0.1, 0.3):
+        changes = method(trainable="last", train__pretrained_lr=factor)
+        yield f"trainable/last-{factor}", Experiment("compare/finetune", data + common + changes, (0,))
+
+
 def seed():
     yield "seed/default", Experiment("seed-cifar20")
     yield "seed/one-expert", Experiment("seed-cifar20", method(experts=1), (0,))
@@ -122,7 +137,7 @@ def comparison():
                 yield f"compare/{data}-{name}", Experiment(preset, (f"data.source={source}",))
 
 
-GROUPS = [evocl, grocery, seed, esgr, cleas, kcema, comparison]
+GROUPS = [evocl, grocery, trainable, seed, esgr, cleas, kcema, comparison]
 if torch.cuda.is_available():
     GROUPS.append(for_a_gpu)
 EXPERIMENTS = {name: each for group in GROUPS for name, each in group()}

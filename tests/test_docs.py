@@ -73,6 +73,13 @@ def test_the_extending_page(installed, tmp_path):
     assert len(code.splitlines()) < 60 and min(accuracy(run) for run in (tmp_path / "runs").iterdir()) > 0.8
 
 
+def test_the_python_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/python.md", "python")[0], {})
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.split() == ["runs/digits", second.split()[-1]]
+
+
 @pytest.mark.parametrize("page", tables.pages(), ids=lambda page: page.name)
 def test_tables_are_current_and_links_lead_somewhere(page):
     text = page.read_text()

@@ -84,14 +84,42 @@ def growth():
     )
 
 
+def large_data():
+    keys = ["tasks", "images", "encoded_megabytes", "driver_megabytes", "all_megabytes", "seconds"]
+    runs = stored("large-data/tasks")["runs"] + stored("large-data/imagenet")["runs"]
+    headings = ["Tasks", "Images", "Encoded MB", "Driver's peak MB", "All processes' peak MB", "Seconds"]
+    return markdown_table(headings, [[f"{run[key]:,.0f}" for key in keys] for run in runs])
+
+
+def driver_scheduling():
+    found = stored("speed/driver")
+    costs = {f"{int(workers):,}": f"{cost:.1f}" for workers, cost in found["map_microseconds"].items()}
+    calls = ", ".join(
+        f"{size / 1000:.0f} kB after {int(count):,} calls" for count, size in found["timeline_bytes"].items()
+    )
+    return markdown_table(["Workers", *costs], [["One `map` without Ray, microseconds a worker", *costs.values()]]) + (
+        f"\nThe timeline is all that a checkpoint keeps of past calls. It takes {calls}.\n"
+    )
+
+
+def driver_generation():
+    found = stored("speed/driver")["generation_microseconds"]
+    rows = [
+        [f"`{search}`, {way}", *(f"{costs[search][way]:,.0f}" for costs in found.values())]
+        for search in ("truncation", "weighted")
+        for way in ("relayed", "direct")
+    ]
+    return markdown_table(["Workers", *found], rows)
+
+
 def scaling():
     cells = {}
     for row in stored("speed/scaling")["rows"]:
         cells.setdefault((row["method"], f"{row['population']:,}"), []).append(
-            f"{row['bytes'] / 1000:,.1f} / {row['driver_ms']:.1f}"
+            f"{row['sent'] / 1000:,.1f} / {row['received'] / 1000:,.1f} / {row['driver_ms']:.1f}"
         )
     return markdown_table(
-        ["kB / ms", "Population", "1 worker", "2", "4", "8", "16"],
+        ["kB sent / kB received / ms", "Population", "1 worker", "2", "4", "8", "16"],
         [[*key, *row] for key, row in sorted(cells.items(), key=lambda item: item[0][0])],
     )
 
