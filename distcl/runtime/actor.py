@@ -29,10 +29,11 @@ class Actor:
 
     def run(self, message: Message) -> object:
         """A message comes twice if the actor that relayed it is lost, and must take effect once."""
-        if message.number > self.last_number:
+        number, *_ = message
+        if number > self.last_number:
             self.last_result = None
             self.last_result = self.worker.run(self.unpacker.unpack(message))
-            self.last_number = message.number
+            self.last_number = number
         return self.last_result
 
     def relay(self, messages: dict[str, Message]) -> dict[str, object]:

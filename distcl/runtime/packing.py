@@ -22,23 +22,11 @@ class Parcel(NamedTuple):
     pieces: list["ray.ObjectRef[object]"]
 
 
-class Pickled(NamedTuple):
-    content: bytes
-    buffers: list[pickle.PickleBuffer]
-    parcels: list[Parcel]
-
-
+# Plain tuples, because pickling a class's name would cost more than all the rest of a small message.
+Pickled = tuple[bytes, list[pickle.PickleBuffer], list[Parcel]]
 Packed: TypeAlias = "Pickled | ray.ObjectRef[Pickled]"
-
-
-class Message(NamedTuple):
-    """A `Request`."""
-
-    number: int
-    unit: int
-    recipe: "Packed | None"
-    invocations: list[Packed]
-    forget: Sequence[int]
+Message: TypeAlias = "tuple[int, int, Packed | None, list[Packed], Sequence[int]]"
+"""A serial number, then the fields of a `Request`."""
 
 
 class Packer:
@@ -52,7 +40,7 @@ class Packer:
     def pack(self, request: Request) -> Message:
         self._sent += 1
         recipe = None if request.recipe is None else self._once(request.recipe)
-        return Message(self._sent, request.unit, recipe, list(map(self._once, request.invocations)), request.forget)
+        return self._sent, request.unit, recipe, list(map(self._once, request.invocations)), request.forget
 
     def parcel_of(self, value: Bulky) -> Parcel:
         if value not in self._parcels:
@@ -61,9 +49,9 @@ class Packer:
 
     def _once(self, value: Recipe[object] | Invocation) -> Packed:
         if value not in self._packed:
-            pickled = _Pickler(self).pickled(value)
-            is_large = pickled.buffers or len(pickled.content) >= LARGE_BYTES
-            self._packed[value] = ray.put(pickled) if is_large else pickled
+            plain = value if isinstance(value, Recipe) else (value.method, value.arguments, value.keywords)
+            pickled = content, buffers, _ = _Pickler(self).pickled(plain)
+            self._packed[value] = ray.put(pickled) if buffers or len(content) >= LARGE_BYTES else pickled
         return self._packed[value]
 
 
@@ -74,11 +62,12 @@ class Unpacker:
         self._kept: tuple[Parcel, Bulky] | None = None
 
     def unpack(self, message: Message) -> Request:
-        recipe = None if message.recipe is None else self._load(message.recipe)
-        return Request(message.unit, recipe, list(map(self._load, message.invocations)), message.forget)
+        _, unit, packed_recipe, invocations, forget = message
+        recipe = None if packed_recipe is None else self._load(packed_recipe)
+        return Request(unit, recipe, [Invocation(*self._load(each)) for each in invocations], forget)
 
     def _load(self, packed: Packed) -> Any:
-        content, buffers, parcels = packed if isinstance(packed, Pickled) else ray.get(packed)
+        content, buffers, parcels = packed if isinstance(packed, tuple) else ray.get(packed)
         return _Unpickler(content, buffers, list(map(self._open, parcels))).load()
 
     def _open(self, parcel: Parcel) -> Bulky:
@@ -113,7 +102,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def pickled(self, value: object) -> Pickled:
         self.dump(value)
-        return Pickled(self.file.getvalue(), self.buffers, self.parcels)
+        return self.file.getvalue(), self.buffers, self.parcels
 
 
 class _Unpickler(pickle.Unpickler):
