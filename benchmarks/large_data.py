@@ -18,9 +18,10 @@ from PIL import Image
 from benchmarks.common import RUNS, load, publish
 
 HERE = RUNS / "large-data"
-SHORTENED = ["method.widths=[4,8]", "method.latent=16", "method.mirror=false"]
+SHORTENED = ["method.experts=3", "method.widths=[4,8]", "method.latent=16", "method.mirror=false"]
 for section in ("train", "finetune"):
-    SHORTENED += [f"method.{section}.epochs=1", f"method.{section}.augment=[resized_crop,flip]"]
+    SHORTENED += [f"method.{section}.epochs=1", f"method.{section}.batch_size=32"]
+    SHORTENED += [f"method.{section}.augment=[resized_crop,flip]"]
 
 
 def write_class(folder, label, count):

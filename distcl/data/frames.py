@@ -115,7 +115,8 @@ class Frame:
 
 def digest_of(values: np.ndarray) -> int:
     """64 bits, of uint8 [H, W, C]. Grey pixels give the same in one channel as in three."""
-    if values.shape[2] > 1 and (values == values[..., :1]).all():
+    middle_row = values[len(values) // 2]  # it mostly settles the matter, at a small part of the cost
+    if values.shape[2] > 1 and all((part == part[..., :1]).all() for part in (middle_row, values)):
         values = values[..., :1]
     return int.from_bytes(hashlib.sha256(b"%d %d " % values.shape[:2] + values.tobytes()).digest()[:8], "little")
 
