@@ -46,28 +46,42 @@ def trunk_of(*overrides):
 
 
 def of_the_trunk(network):
-    return {name.split("network.")[1]: value for name, value in network.items() if ".network." in name}
+    return {name.split("network.")[1]: each for name, each in network.items() if ".network." in name and each.ndim}
 
 
 @pytest.mark.parametrize("trainable", ["last", "lora"])
 @pytest.mark.parametrize("method", WITH_A_BACKBONE)
-def test_every_method_trains_the_part_that_is_asked_for(method, trainable, data, trunk, tmp_path):
+def test_every_method_trains_the_part_that_is_asked_for(method, trainable, data, trunk, resnet, tmp_path):
+    """The last block of a ResNet, or a ViT's adapters."""
     changes = [*trunk, *SHORT, f"method.trainable={trainable}", "method.last_blocks=1", "method.train.augment=[flip]"]
+    changes += resnet if trainable == "last" else []
     changes += ["method.offspring=64", "method.generations=2"] if method == "evocl" else []
     result = run(tiny(method, data), tmp_path, *changes)
     state = state_of(result)
     given, trained = state["network/trunk"]["weights"], of_the_trunk(state.get("network") or state["network/1"])
     if trainable == "last":
-        assert {name.split(".")[1] if "blocks" in name else "end" for name in trained} == {"5", "end"}
-        assert not np.array_equal(trained["blocks.5.mlp.fc1.weight"], given["blocks.5.mlp.fc1.weight"])
+        assert {name.split(".")[0] for name in trained} == {"layer4"}
+        assert not np.array_equal(trained["layer4.0.conv1.weight"], given["layer4.0.conv1.weight"])
     else:
         assert all(".adapter." in name for name in trained) and trained["blocks.0.attn.qkv.adapter.1.weight"].any()
     assert len(distcl.predict(result, IMAGES[:3])) == 3
 
 
+@pytest.mark.parametrize("name", ["eva02_tiny_patch14_224", "beit_base_patch16_224", "swinv2_tiny_window8_256"])
+def test_adapters_reach_attention_that_reads_its_weights_directly(name):
+    small = {"depths": (1,), "num_heads": (3,)} if "swin" in name else {"depth": 1, "embed_dim": 48}
+    network = timm.create_model(name, num_classes=0, **small).eval()
+    images = torch.randn(1, *network.pretrained_cfg["input_size"])
+    before = network(images)
+    add_adapters(network, 2)
+    torch.testing.assert_close(network(images), before, atol=1e-4, rtol=1e-4)
+    network(images).square().sum().backward()
+    assert [name for name, weight in network.named_parameters() if "qkv.adapter" in name and weight.grad is not None]
+
+
 @pytest.mark.parametrize("method", ["cleas", "lwf", "esgr", "pass"])
-def test_a_frozen_trunk_serves_methods_with_and_without_pixels(method, data, trunk, tmp_path):
-    state = state_of(run(tiny(method, data), tmp_path, *trunk, *SHORT[1:]))
+def test_a_frozen_trunk_serves_methods_with_and_without_pixels(method, data, resnet, tmp_path):
+    state = state_of(run(tiny(method, data), tmp_path, *resnet, *SHORT[1:]))
     assert "network/trunk" in state and not of_the_trunk(state.get("network", {}))
 
 
@@ -78,7 +92,7 @@ def test_a_trunk_starts_as_timm_s_own_model_and_keeps_its_statistics(trainable, 
     ours = TimmTrunk(trunk).train()
     for _ in range(2):
         torch.testing.assert_close(ours(images), theirs.forward_head(theirs.forward_features(images), pre_logits=True))
-    stages = {name.split(".")[1] for name in ours.state_dict()}
+    stages = {name.split(".")[1] for name in ours.state_dict() if "tracked" not in name}
     everything = {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"}
     assert (
         stages
@@ -176,7 +190,7 @@ def test_a_sweep_computes_a_frozen_trunk_s_features_once(data, trunk, tmp_path, 
     for name in ("fecam", "dsal"):
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(tiny(name, data)))
     distcl.sweep(list(tmp_path.glob("*.yaml")), [*trunk, "seed=0,1"], out=tmp_path / "sweep", progress=False)
-    assert sum(counts) == len(IMAGES) and not list(tmp_path.glob("sweep/**/cache"))
+    assert sum(counts) == len(IMAGES) and not list(tmp_path.glob("sweep/**/*cache"))
     assert weights(tmp_path / "sweep/fecam_seed=0") == weights(alone)
 
 

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from distcl.data.split import Split
+from distcl.errors import DistclError
 from distcl.methods.rehearsal.config import GeneratorConfig
 from distcl.methods.rehearsal.gan import GanTraining
 from distcl.runtime.pool import Pool, gather
+from distcl.runtime.scheduler import LOST
 from distcl.runtime.timeline import MOST_SPANS, Span, Timeline
 from distcl.runtime.worker import Worker
 from distcl.store.checkpoints import Checkpoints
@@ -23,7 +25,8 @@ from tests.helpers import CPU, run, tiny, weights
 class Workers:
     """One worker finishes at a time, the one that began first."""
 
-    def __init__(self, count):
+    def __init__(self, count, dead=(), replaces=False):
+        self.dead, self.replaces = dead, replaces
         self.workers, self.running, self.sent = list(range(count)), {}, []
         self.real = [Worker(CPU, 1) for _ in self.workers]
 
@@ -33,6 +36,13 @@ class Workers:
 
     def receive(self):
         worker = next(iter(self.running))
+        if worker in self.dead:
+            del self.running[worker]
+            self.workers.remove(worker)
+            if self.replaces:
+                self.workers.append(len(self.real))
+                self.real.append(Worker(CPU, 1))
+            return [(worker, LOST)]
         return [(worker, self.real[worker].run(self.running.pop(worker)))]
 
 
@@ -67,12 +77,24 @@ def test_a_map_s_cost_for_each_worker_does_not_grow_with_the_workers():
     assert lines_for_each_worker(256) <= lines_for_each_worker(8)
 
 
+def test_a_method_may_be_given_by_its_name():
+    unit = Pool(Workers(2)).host(Total)
+    unit.tell(Total.add, 3)
+    assert unit.map("read", range(3)) == [3, 3, 3] and unit.call("read").result() == 3
+
+
 def test_calls_wait_for_their_home_and_others_pass_them():
     pool = Pool(backend := Workers(3))
     first, second = (pool.host(Total).placed(name) for name in "ab")
     futures = [unit.call(Total.read) for unit in (first, first, first, second)] + [pool.host(Total).call(Total.read)]
     gather(futures)
     assert [worker for worker, _ in backend.sent] == [2, 1, 0, 2, 2]
+
+
+def test_a_node_s_idle_workers_may_die_together_but_a_call_that_kills_ends_the_run():
+    assert Pool(Workers(16, dead=range(12))).host(Total).call(Total.read).result() == 0
+    with pytest.raises(DistclError, match=r"5 workers died in Total\.read"):
+        Pool(Workers(16, dead=range(100), replaces=True)).host(Total).call(Total.read).result()
 
 
 def test_low_ranks_go_first_and_workers_forget_what_the_driver_drops():

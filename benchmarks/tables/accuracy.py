@@ -184,6 +184,17 @@ def photos():
     return markdown_table(["After 9 updates", "Linear probe, all at once", *COSTS[1:]], [cells])
 
 
+def trainable():
+    names = [name for name in EXPERIMENTS if name.startswith("trainable/")]
+    rows = []
+    for name in names:
+        part, _, factor = name.removeprefix("trainable/").partition("-")
+        validation = 100 * stored(name)["seed 0"]["validation"]["final_accuracy"]
+        title = f"`{part}`" + (f", `pretrained_lr={factor}`" if factor else "")
+        rows.append([title, f"{validation:.1f}", figure(name, "final_accuracy")])
+    return markdown_table(["What learns", "Validation", "Test"], rows)
+
+
 def headline():
     cases = [
         ("evocl/mnist-t5-default", "EvoCL", "MNIST, 5 tasks", "81.8"),

@@ -153,7 +153,7 @@ def list_archive(file: File) -> Listing:
         parts = split_path(info.filename)
         is_folder = info.filename.endswith(("/", "\\"))
         if any(map(is_hidden, parts)):
-            listing.left_out["hidden files and folders"] += not is_folder
+            listing.left_out["hidden files and folders"] += 0 if is_folder else 1
         elif is_folder:
             folders.add(parts)
         elif parts:

@@ -20,7 +20,8 @@ def autoaugment(images: Tensor) -> Tensor:
     images = images.clone()
     for stage in range(2):
         for index, apply in enumerate(OPERATIONS.values()):
-            if len(rows := (operation[stage] == index).nonzero()[:, 0]):
+            rows = (operation[stage] == index).nonzero()[:, 0]
+            if len(rows):
                 strength = level[stage, rows].to(images.device, non_blocking=True).view(-1, 1, 1, 1)
                 rows = rows.to(images.device, non_blocking=True)
                 images[rows] = apply(images[rows], strength)

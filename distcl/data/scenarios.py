@@ -129,8 +129,10 @@ class Plan:
         if self.fits_in_memory(frame):
             count = self.images
             copies = 2 + (self.count if self.config.kind in DISTORTED else 0)  # by class, by task, and each distortion
+        elif on_this_machine:
+            count, copies = self.learned_images(all_tasks), 1
         else:
-            count, copies = self.learned_images(all_tasks), int(on_this_machine)
+            return
         _, height, width = frame.shape
         what = f"{count:,} images of {width} × {height} pixels"
         memory.require(copies * count * math.prod(frame.shape), what, "lower data.image_size")
@@ -156,9 +158,9 @@ class Plan:
         elif kind in DISTORTED:
             _, height, width = train[0].values[0].shape
             distortions = [Distortion(kind, self.seed, index, height, width) for index in indices]
-            train, validation, test = (
-                list(map(split.distorted, distortions)) for (split,) in (train, validation, test)
-            )
+            train = [train[0].distorted(each) for each in distortions]
+            validation = [validation[0].distorted(each) for each in distortions]
+            test = [test[0].distorted(each) for each in distortions]
         if self.same_classes:
             classes = [range(len(self.classes))] * self.count
         else:

@@ -9,7 +9,6 @@ import numpy as np
 from distcl.data.frames import Frame
 from distcl.models.trunk import Trunk
 from distcl.store.folder import Folder
-from distcl.store.run_folder import CACHE
 from distcl.store.serialisation import decode, encode, typed
 
 
@@ -40,13 +39,13 @@ class FeatureCache:
     def add(self, found: dict[str, Found]) -> None:
         features, digests = zip(*found.values())
         content = encode(_File(list(found), np.stack(features), list(digests)))
-        self.folder.make(CACHE)
-        self.folder.write(f"{CACHE}/{self._name(content)}", content)
+        self.folder.make(self.folder.cache_name)
+        self.folder.write(f"{self.folder.cache_name}/{self._name(content)}", content)
         self.known |= found
 
     def _load(self, folder: Folder) -> None:
-        for name in folder.list(CACHE):
-            content = folder.read(f"{CACHE}/{name}") if name.startswith(self.prefix) else b""
+        for name in folder.list(folder.cache_name):
+            content = folder.read(f"{folder.cache_name}/{name}") if name.startswith(self.prefix) else b""
             if self._name(content) == name:
                 file = typed(decode(content), _File)
                 self.known |= zip(file.keys, map(Found, file.features, file.digests))

@@ -63,7 +63,8 @@ def read_on_workers(setup: Setup, pool: Pool, folder: Folder) -> list[Images]:
     keys: list[list[str]] = [[] for _ in selections]
     shards, begun = _shards(selections, set(cache.known), keys), time.monotonic()
     while window := list(islice(shards, SHARDS_A_WORKER * pool.size)):
-        if found := {key: each for shard in reader.map(Reader.read, window) for key, each in shard.items()}:
+        found = {key: each for shard in reader.map(Reader.read, window) for key, each in shard.items()}
+        if found:
             cache.add(found)
         done = sum(map(len, keys))
         progress = done, total, (time.monotonic() - begun) * (total / done - 1)

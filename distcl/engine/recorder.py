@@ -16,7 +16,7 @@ from distcl.runtime.timeline import Span, coarsened
 from distcl.settings.config import Config
 from distcl.store.checkpoints import Checkpoints
 from distcl.store.migrations import FORMAT, Summary, is_same_data
-from distcl.store.run_folder import CACHE, RunFolder
+from distcl.store.run_folder import RunFolder
 from distcl.store.state import MODEL, RunState, TaskResult, TimelineRow, UnfinishedTask
 from distcl.store.writer import CheckpointWriter
 from distcl.training.workspace import Workspace
@@ -96,7 +96,7 @@ class Recorder:
         }
         # The difference between two models, like the cache, can give away a single image's feature.
         self.checkpoints.prune()
-        self.folder.delete(CACHE)
+        self.folder.delete(self.folder.cache_name)
         metrics = [[task, *metric] for task, result in enumerate(self.state.history) for metric in result.metrics]
         write_results(self.folder, self.config, summary, metrics, self._timeline(), pictures)
         return summary

@@ -7,7 +7,7 @@ from distcl.data.frame_choice import choose_frame, refuse_unsuited
 from distcl.data.frames import Frame
 from distcl.data.scenarios import Plan
 from distcl.errors import InputError
-from distcl.methods.base import TRUNK
+from distcl.methods.state import TRUNK
 from distcl.models.trunk import Trunk
 from distcl.settings import TrunkConfig
 from distcl.settings.config import Config

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from distcl.errors import InputError
+from distcl.errors import DistclError
 from distcl.settings import TrunkConfig
 from distcl.settings.config import Config
 from distcl.store.folder import Folder
@@ -22,7 +22,7 @@ def compute_shared_features(configs: list[Config], folder: Folder, address: str 
             )
     for first, *others in sharing.values():
         if others:
-            with suppress(InputError):  # each run reports it as its own failure
+            with suppress(DistclError):  # each run then meets it again, and reports it as its own
                 _compute(first, folder, address)
 
 

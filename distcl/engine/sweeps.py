@@ -25,7 +25,7 @@ from distcl.settings.parsing import flatten, split_choices
 from distcl.store.disk import PARTIAL
 from distcl.store.folder import Folder, Location
 from distcl.store.migrations import upgrade_config
-from distcl.store.run_folder import CACHE, RunFolder
+from distcl.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,7 @@ def finish(folder: Folder, members: list[Member], address: str | None, arguments
                 options.append(f"cluster.gpus_per_worker={capacity.gpu_share(cluster)}")
                 environment |= {} if address else PRIVATE_CLUSTER
             failures |= _schedule(folder, list(zip(alike, counts)), room, [*options, *arguments], environment)
-    folder.delete(CACHE)  # it can give away single images' features
+    folder.delete(folder.cache_name)  # it can give away single images' features
     return failures
 
 

@@ -16,7 +16,7 @@ from distcl.data.split import Split, Task
 from distcl.errors import InputError
 from distcl.methods.shared.footprint import Need, Scale
 from distcl.methods.shared.predictor import HostedMembers, Predictor
-from distcl.methods.state import Entry, as_stored
+from distcl.methods.state import TRUNK, as_stored
 from distcl.models.backbones import Architecture
 from distcl.models.trunk import Trunk
 from distcl.runtime.pool import Pool
@@ -26,9 +26,6 @@ from distcl.training.workspace import Workspace
 
 ConfigT = TypeVar("ConfigT", bound=MethodConfig, covariant=True)
 NetworkConfigT = TypeVar("NetworkConfigT", bound=NetworkConfig, covariant=True)
-
-TRUNK = Entry("network/trunk", Trunk)
-"""The entry that a run with a pretrained model starts with."""
 
 
 class Method(ABC, Generic[ConfigT]):
@@ -60,7 +57,7 @@ class Method(ABC, Generic[ConfigT]):
 
     def predictor(self, task: int | None) -> Predictor:
         """The model as it stands, for images of this task. `task` is None where task ids are withheld."""
-        raise InputError(f"{self.config.name} has no `predictor`, which it needs to be exported or to lack `scores`")
+        raise InputError(f"{self.config.name} needs `predictor` to be exported, and that or `scores` to be tested")
 
     def scores(self, images: Split, task: int | None) -> np.ndarray:
         """Logits [N, classes seen]."""

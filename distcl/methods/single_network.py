@@ -1,6 +1,6 @@
 """The common ground of methods whose model is one classifier."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Generic
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.common.arrays import Weights, array_of, arrays_of, weights_of
+from distcl.common.arrays import Weights, array_of, weights_of
 from distcl.common.randomness import Key, reseed
 from distcl.data.split import Split, Task
 from distcl.methods.base import NetworkConfigT, NetworkMethod
@@ -54,8 +54,8 @@ class SingleNetwork(NetworkMethod[NetworkConfigT]):
 @dataclass(frozen=True)
 class Learned:
     network: Weights
-    memory: Weights | list[np.ndarray] | None
-    """What `Lesson.remember` gave."""
+    memory: object
+    """What `Lesson.remember` gave, with arrays for its tensors."""
 
 
 class Lesson(Supervised[Learned], Generic[NetworkConfigT]):
@@ -98,17 +98,15 @@ class Lesson(Supervised[Learned], Generic[NetworkConfigT]):
     def expand(self) -> None:
         """May change `network` before training."""
 
-    def remember(self) -> Mapping[str, Tensor] | list[Tensor] | None:
+    def remember(self) -> object:
+        """Tensors and plain values, in lists and dicts."""
         return None
 
     def result(self) -> Learned:
         weights = weights_of(self.network.eval())
         weights |= {name: weights[name][: self.classes] for name in ("head.weight", "head.bias")}
         reseed(self.device, *self.key, "remember")
-        memory = self.remember()
-        if isinstance(memory, list):
-            return Learned(weights, [array_of(tensor) for tensor in memory])
-        return Learned(weights, None if memory is None else arrays_of(memory))
+        return Learned(weights, _with_arrays(self.remember()))
 
 
 class LessonMethod(SingleNetwork[NetworkConfigT]):
@@ -117,6 +115,7 @@ class LessonMethod(SingleNetwork[NetworkConfigT]):
     lesson: ClassVar[type[Lesson[NetworkConfig]]]
     views: ClassVar[int] = 1
     """Images that the lesson's loss makes of each one in a batch."""
+    memory = Entry("memory", object)
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         for is_first in (True, not scale.old_classes):
@@ -124,11 +123,19 @@ class LessonMethod(SingleNetwork[NetworkConfigT]):
             yield from training_needs(self.config, self.architecture, scale.classes, scale.images, key, self.views)
 
     def learn(self, task: Task, work: Workspace) -> None:
-        previous = Learned(self.network, self.state["memory"]) if self.tasks else None
+        previous = Learned(self.network, self.memory) if self.tasks else None
         job = work.train(
             "classifier", self.lesson, self.config, self.architecture, task.train, list(self.tasks), previous
         )
-        self.network, self.state["memory"] = job.result().network, job.result().memory
+        self.network, self.memory = job.result().network, job.result().memory
+
+
+def _with_arrays(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _with_arrays(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_arrays(each) for each in value]
+    return array_of(value) if isinstance(value, Tensor) else value
 
 
 def _training_key(config: NetworkConfig, is_first: bool) -> str:

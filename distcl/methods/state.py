@@ -3,6 +3,7 @@
 from typing import Generic, Protocol, TypeVar, cast
 
 from distcl.errors import InputError
+from distcl.models.trunk import Trunk
 from distcl.store.serialisation import Tree, decode, encode, nodes_of, typed
 
 T = TypeVar("T")
@@ -58,12 +59,16 @@ class Numbered(Generic[T]):
         self.owner.typed_state.pop(self.pattern.format(number), None)
 
 
+TRUNK = Entry("network/trunk", Trunk)
+"""The entry that a run with a pretrained model starts with."""
+
+
 def as_stored(state: dict[str, Tree]) -> dict[str, Tree]:
-    """A copy, as a checkpoint would give it back."""
+    """A copy, as a checkpoint would give it back. The trunk is large and read-only, so it stays as it is."""
     try:
         keys = (key for node in nodes_of(state) if isinstance(node, dict) for key in node)
         if odd := [key for key in keys if not isinstance(key, str)]:
             raise TypeError(f"the key {odd[0]!r} would come back as text")
-        return {name: decode(encode(value)) for name, value in state.items()}
+        return {name: value if name == TRUNK.name else decode(encode(value)) for name, value in state.items()}
     except (TypeError, ValueError) as error:
         raise InputError(f"a method's state takes NumPy arrays, numbers, text, lists and dicts: {error}") from None

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 def add_adapters(network: nn.Module, rank: int) -> None:
     """To each plain linear layer and convolution. They start at zero, so the network computes as before."""
     for layer in list(network.modules()):
+        if hasattr(layer, "qkv_bias_separate"):  # or timm's attention would use its layer's weight without calling it
+            layer.qkv_bias_separate = True  # type: ignore[assignment]
         down: nn.Module
         up: nn.Linear | nn.Conv2d
         if type(layer) is nn.Linear:

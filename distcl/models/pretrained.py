@@ -121,7 +121,7 @@ class TimmTrunk(TrunkModule):
 def _hide_frozen_weights(network: nn.Module, trainable: set[str]) -> None:
     """Makes them buffers that are not saved, so that no optimiser, message or checkpoint ever has them."""
     for name, tensor in [*network.named_parameters(), *network.named_buffers()]:
-        if name not in trainable:
+        if name not in trainable and not name.endswith("num_batches_tracked"):  # batch norm insists on loading that
             path, _, attribute = name.rpartition(".")
             layer = network.get_submodule(path)
             delattr(layer, attribute)

@@ -43,7 +43,8 @@ def _columns(axes: Axes) -> int:
 
 def accuracy_curves(curves: dict[str, list[list[float | None]]]) -> str:
     """For each label, a curve for each seed: their mean, and a band of one standard deviation."""
-    with _drawing(svg := io.StringIO(), "after task", "accuracy on all seen, %") as axes:
+    svg = io.StringIO()
+    with _drawing(svg, "after task", "accuracy on all seen, %") as axes:
         for position, (label, seeds) in enumerate(curves.items()):
             values = 100 * np.array(seeds, float)
             mean, tasks = values.mean(0), range(values.shape[1])
@@ -63,12 +64,14 @@ def metric_chart(chart: Chart, metrics: Sequence[Sequence[Any]]) -> str | None:
     starts = dict(zip(lengths, np.cumsum([0, *lengths.values()])))
     units, series = {row[1] for row in rows}, defaultdict(list)
     for task, unit, name, step, value in rows:
-        label = " ".join([unit] * (len(units) > 1) + [name] * (len(chart.names) > 1))
-        series[label].append((starts[task] + step if chart.step else task, value))
+        telling = [part for part, choices in ((unit, units), (name, chart.names)) if len(choices) > 1]
+        series[" ".join(telling)].append((starts[task] + step if chart.step else task, value))
     x = f"{chart.step}; tasks from {min(starts)} on, between the grey lines" if chart.step else "task"
-    with _drawing(svg := io.StringIO(), x, chart.names[0] if len(chart.names) == 1 else "") as axes:
+    svg, marker = io.StringIO(), "o"
+    if chart.step:
+        marker = "." if chart.dots else ""
+    with _drawing(svg, x, chart.names[0] if len(chart.names) == 1 else "") as axes:
         for label, points in series.items():
-            marker = "" if chart.step and not chart.dots else "." if chart.step else "o"
             axes.plot(*zip(*sorted(points)), marker=marker, linestyle="" if chart.dots else "-", label=label)
         for start in list(starts.values())[1:] if chart.step else ():
             axes.axvline(start - 0.5, color="0.8", linewidth=1, zorder=0)
@@ -83,7 +86,8 @@ def metric_chart(chart: Chart, metrics: Sequence[Sequence[Any]]) -> str | None:
 
 def timeline(spans: Sequence[Sequence[Any]]) -> str:
     workers = sorted({span[0] for span in spans})
-    with _drawing(svg := io.StringIO(), "seconds", "worker", min(6, 1 + 0.3 * len(workers))) as axes:
+    svg = io.StringIO()
+    with _drawing(svg, "seconds", "worker", min(6, 1 + 0.3 * len(workers))) as axes:
         for colour, work in enumerate(dict.fromkeys(span[1] for span in spans)):
             bars = [(worker, start, stop) for worker, name, start, stop in spans if name == work]
             rows, starts, stops = np.array(bars).T

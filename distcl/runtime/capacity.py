@@ -39,12 +39,9 @@ class Capacity:
 
     def room(self, config: ClusterConfig) -> int:
         share = self.gpu_share(config)
-        return sum(
-            int(min(node.get("CPU", 0) // config.cpus_per_worker, node.get("GPU", 0) * math.floor(1 / share)))
-            if share
-            else int(node.get("CPU", 0) // config.cpus_per_worker)
-            for node in self.nodes
-        )
+        by_cpus = [node.get("CPU", 0) // config.cpus_per_worker for node in self.nodes]
+        by_gpus = [node.get("GPU", 0) * math.floor(1 / share) if share else math.inf for node in self.nodes]
+        return sum(int(min(limits)) for limits in zip(by_cpus, by_gpus))
 
     def workers(self, config: ClusterConfig, units: int) -> int:
         """How many to start for a method that can keep `units` busy."""

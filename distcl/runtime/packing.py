@@ -59,7 +59,7 @@ class Unpacker:
     """A worker's side. It keeps the last value that came in several pieces, since a task's calls all mention it."""
 
     def __init__(self) -> None:
-        self._kept: tuple[Parcel, Bulky] | None = None
+        self._kept: tuple[str, Bulky] | None = None
 
     def unpack(self, message: Message) -> Request:
         _, unit, packed_recipe, invocations, forget = message
@@ -73,9 +73,10 @@ class Unpacker:
     def _open(self, parcel: Parcel) -> Bulky:
         if len(parcel.pieces) == 1:
             return parcel.kind.of_pieces(ray.get(parcel.pieces))
-        if self._kept is None or self._kept[0] != parcel:
+        name = parcel.pieces[0].hex()  # a reference would keep the pieces in the object store
+        if self._kept is None or self._kept[0] != name:
             self._kept = None  # first, so that two are never held
-            self._kept = parcel, parcel.kind.of_pieces(ray.get(parcel.pieces))
+            self._kept = name, parcel.kind.of_pieces(ray.get(parcel.pieces))
         return self._kept[1]
 
 

@@ -113,7 +113,7 @@ class ActorBackend:
             self._finish(worker)
             if isinstance(error.cause, DistclError):
                 raise error.cause from None
-            raise DistclError(f"worker {worker} failed:\n{Text.from_ansi(str(error)).plain}") from None
+            raise DistclError(f"a worker failed:\n{Text.from_ansi(str(error)).plain}") from None
         except LOSSES as error:
             return self._replace(worker, str(error))
 

@@ -3,9 +3,10 @@
 import heapq
 import itertools
 import logging
+import math
 import time
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ from distcl.runtime.timeline import Span, Timeline
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 5
+HOMES_COMPARED = 8
+"""A new home is the least crowded among so many of the workers that have been idle longest."""
 LOST = object()
 """Stands for the result of a worker that is gone."""
 
@@ -69,6 +72,7 @@ class Call(NamedTuple):
     invocation: Invocation
     receiver: Receiver
     attempts: int = 0
+    lost_at: float = -math.inf
 
 
 @dataclass(slots=True)
@@ -77,6 +81,8 @@ class Slot:
 
     running: Call | None = None
     since: float = 0.0
+    heard_at: float = field(default_factory=time.monotonic)
+    """When it was last known to be alive."""
     waiting: list[Call] = field(default_factory=list)
     """Calls whose home it is."""
     dropped: list[int] = field(default_factory=list)
@@ -89,7 +95,7 @@ class Scheduler:
         self._queue: list[Call] = []
         self._numbers = itertools.count()
         self._slots: dict[int, Slot] = {}
-        self._idle: dict[int, None] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
         """In the order in which they finished."""
         self._homes: dict[str, int] = {}
         self._residents: Counter[int] = Counter()
@@ -121,13 +127,15 @@ class Scheduler:
 
     def _choose(self, unit: Copies) -> int:
         if unit.home is None:  # a worker that has just finished is the likeliest to have a copy
-            return unit.last_worker if unit.last_worker in self._idle else next(reversed(self._idle))
-        home = self._homes.get(unit.home)
-        if home in self._idle or (home in self._slots and not unit.movable):
-            return home
-        if home is not None:
+            last = unit.last_worker
+            return last if last is not None and last in self._idle else next(reversed(self._idle))
+        if unit.home in self._homes:
+            home = self._homes[unit.home]
+            if home in self._idle or (home in self._slots and not unit.movable):
+                return home
             self._residents[home] -= 1
-        home = self._homes[unit.home] = min(self._idle, key=self._residents.__getitem__)
+        home = min(itertools.islice(self._idle, HOMES_COMPARED), key=self._residents.__getitem__)
+        self._homes[unit.home] = home
         self._residents[home] += 1
         return home
 
@@ -141,24 +149,26 @@ class Scheduler:
         unit.versions[worker], unit.last_worker = unit.version, worker
         del self._idle[worker]
         slot.running, slot.since = call, time.monotonic()
-        forget = [slot.dropped.pop() for _ in range(len(slot.dropped))] if slot.dropped else ()
+        forget = tuple(slot.dropped)
+        del slot.dropped[: len(forget)]  # the garbage collector may add to it at any moment
         return Request(unit.id, recipe, [*changes, call.invocation], forget)
 
     def _settle(self, worker: int, result: object) -> None:
         slot = self._slots[worker]
         assert slot.running is not None
         call, slot.running = slot.running, None
-        kind = call.unit.recipe.make.__name__
-        self.timeline.note(Span(worker, kind, slot.since, time.monotonic()))
+        kind, now = call.unit.recipe.make.__name__, time.monotonic()
+        self.timeline.note(Span(worker, kind, slot.since, now))
         while slot.waiting:
             heapq.heappush(self._queue, slot.waiting.pop())
         if result is not LOST:
-            self._idle[worker] = None
+            self._idle[worker], slot.heard_at = None, now
             call.receiver.set(result)
             return
 
         del self._slots[worker]
-        call = call._replace(attempts=call.attempts + 1)
+        if slot.heard_at > call.lost_at:  # otherwise it may have died with the last one, as a node's idle workers do
+            call = call._replace(attempts=call.attempts + 1, lost_at=now)
         what = f"{kind}.{call.invocation.method}"
         if call.attempts == MAX_ATTEMPTS:
             raise DistclError(f"{MAX_ATTEMPTS} workers died in {what}; they may be running out of memory")

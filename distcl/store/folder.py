@@ -24,6 +24,8 @@ LOCK_SECONDS = 1
 
 class Folder:
     lock_name = "lock"
+    cache_name = "shared cache"
+    """Holds what the workers have found in each image. No run of a sweep can have this name."""
 
     def __init__(self, location: Location) -> None:
         self.remote = is_remote(location)

@@ -19,8 +19,6 @@ from distcl.store.state import MODEL, RunState
 from distcl.store.summary import read_summary
 
 FINDING_KEYS = ("source", *READING_KEYS)
-CACHE = "cache"
-"""Keeps what the workers have found in each image, for `resume`, until the run or the sweep ends."""
 
 
 class Origin(NamedTuple):
@@ -33,7 +31,7 @@ class Origin(NamedTuple):
 class RunFolder(Folder):
     """`config.yaml` marks a run as begun, and `summary.json` as finished."""
 
-    lock_name = "checkpoints/lock"
+    lock_name, cache_name = "checkpoints/lock", "cache"
 
     @classmethod
     def unused(cls, name: str, config: Config) -> "RunFolder":
@@ -139,9 +137,9 @@ class RunFolder(Folder):
                 try:
                     yield
                 except InputError:
-                    if not self._has_learned() and not self.list(CACHE):
+                    if not self._has_learned() and not self.list(self.cache_name):
                         Checkpoints(self).prune()
-                        for name in (CACHE, "log.txt", "config.yaml", "update.json"):
+                        for name in (self.cache_name, "log.txt", "config.yaml", "update.json"):
                             self.delete(name)
                         cleared = True
                     raise
@@ -200,7 +198,7 @@ class RunFolder(Folder):
 
     def _left_features(self, config: Config) -> bool:
         with suppress(InputError):
-            if self.has(CACHE) and self._can_start_again(config):
+            if self.has(self.cache_name) and self._can_start_again(config):
                 with self.locked():
                     return True
         return False

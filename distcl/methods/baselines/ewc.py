@@ -3,6 +3,7 @@
 import warnings
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call, grad, vmap
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from distcl.methods.baselines.config import EwcConfig
 from distcl.methods.single_network import Lesson, LessonMethod
 from distcl.models.classifier import pixels
+from distcl.store.serialisation import typed
 
 GRADIENT_VALUES = 2**22
 """Images × weights, of the gradients that are held at once."""
@@ -22,7 +24,7 @@ class EwcLesson(Lesson[EwcConfig]):
     @cached_property
     def fisher(self) -> list[Tensor]:
         if self.memory:
-            return [torch.tensor(values, device=self.device) for values in self.memory]
+            return [torch.tensor(values, device=self.device) for values in typed(self.memory, list[np.ndarray])]
         return [torch.zeros_like(weight) for weight in self.network.extractor.parameters()]
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:

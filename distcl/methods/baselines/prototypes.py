@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distcl.common.arrays import tensors_of
+from distcl.common.arrays import Weights, tensors_of
 from distcl.methods.baselines.config import PrototypeConfig
 from distcl.methods.single_network import Lesson
 from distcl.models.classifier import pixels
+from distcl.store.serialisation import typed
 
 ConfigT = TypeVar("ConfigT", bound=PrototypeConfig)
 
@@ -20,7 +21,7 @@ class PrototypeLesson(Lesson[ConfigT]):
 
     @cached_property
     def known(self) -> dict[str, Tensor]:
-        return tensors_of(self.memory, self.device) if isinstance(self.memory, dict) else {}
+        return tensors_of(typed(self.memory or {}, Weights), self.device)
 
     def views(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The batch with its extra images, whose labels come after the classes'."""
