@@ -79,9 +79,9 @@ def trainable():
     common = method(pretrained="resnet18.a1_in1k", train__epochs=3, train__batch_size=32, train__augment="[flip]")
     for part in ("none", "last", "lora", "all"):
         yield f"trainable/{part}", Experiment("compare/finetune", data + common + method(trainable=part), (0,))
-    for factor in (0.1, 0.3):
-        changes = method(trainable="last", train__pretrained_lr=factor)
-        yield f"trainable/last-{factor}", Experiment("compare/finetune", data + common + changes, (0,))
+    for part, factor in (("last", 0.03), ("last", 0.3), ("all", 0.1)):
+        changes = method(trainable=part, train__pretrained_lr=factor)
+        yield f"trainable/{part}-{factor}", Experiment("compare/finetune", data + common + changes, (0,))
 
 
 def seed():

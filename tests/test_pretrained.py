@@ -108,13 +108,16 @@ def test_an_adapter_adds_a_product_of_its_rank_to_the_weights():
     torch.testing.assert_close(layer(images), torch.conv2d(images, merged, layer.bias, 2, 1), atol=1e-4, rtol=1e-4)
 
 
-def test_pretrained_weights_move_at_their_own_rate(data, trunk, tmp_path):
+@pytest.mark.parametrize(
+    ("trainable", "given", "factor"), [("all", 0.25, 0.25), ("all", "auto", 0.01), ("last", "auto", 0.1)]
+)
+def test_pretrained_weights_move_at_their_own_rate(trainable, given, factor, data, trunk, tmp_path):
     """Adam's first step moves every weight by the learning rate."""
-    changes = ["method.trainable=all", "method.train.batch_size=1000", "method.train.pretrained_lr=0.25"]
+    changes = [f"method.trainable={trainable}", "method.train.batch_size=1000", f"method.train.pretrained_lr={given}"]
     state = state_of(run(tiny("finetune", data), tmp_path, *trunk, *SHORT, "scenario.tasks=1", *changes))
-    name = "blocks.0.mlp.fc1.weight"
+    name = "blocks.5.mlp.fc1.weight"
     moved = np.abs(of_the_trunk(state["network"])[name] - state["network/trunk"]["weights"][name])
-    assert np.median(moved) == pytest.approx(0.25 * 0.01, rel=0.05)
+    assert np.median(moved) == pytest.approx(factor * 0.01, rel=0.05)
 
 
 def test_frozen_weights_are_written_once_never_come_back_and_count_once(data, trunk, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ from distcl.settings import DataConfig, NetworkConfig, TrunkConfig
 
 FITS: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
 """By timm's `crop_mode`."""
+LR_FACTORS = {"all": 0.01, "last": 0.1, "lora": 1.0}
+"""By what learns. At the rate that suits new weights, a pretrained model's first layers soon lose what they know."""
 
 
 def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Trunk, Frame]:
@@ -103,12 +105,15 @@ class TimmTrunk(TrunkModule):
         network: Any = timm.create_model(trunk.name, num_classes=0, **options)
         if not next(network.parameters()).is_meta:  # where it is only measured
             network.load_state_dict({name: read_only_tensor(array, CPU) for name, array in trunk.weights.items()})
+        self.usual_lr_factor = LR_FACTORS["last" if trunk.trainable else "lora"]
+        if len(trunk.trainable) == len(list(network.parameters())):
+            self.usual_lr_factor = LR_FACTORS["all"]
         _hide_frozen_weights(network, set(trunk.trainable))
         if trunk.lora_rank:
             add_adapters(network, trunk.lora_rank)
         if trunk.insert:
             network.blocks[-1].mlp, network.norm = _Nothing(), nn.Identity()
-        self.network, self.has_adapters = network, bool(trunk.lora_rank)
+        self.network = network
         self.eval()
 
     def train(self, mode: bool = True) -> Self:

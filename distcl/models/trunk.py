@@ -39,4 +39,4 @@ class Trunk(Bulky):
 class TrunkModule(nn.Module):
     """From standardised images to features [N, D]. Its parameters, and its state, are only what learns."""
 
-    has_adapters: bool
+    usual_lr_factor: float

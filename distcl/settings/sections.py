@@ -132,8 +132,8 @@ class TrainConfig(Section):
     """AdamW, or SGD with momentum 0.9."""
     lr: PositiveFloat = 1e-3
     """Peak learning rate."""
-    pretrained_lr: PositiveFloat = 0.03
-    """Factor on `lr` for a pretrained model's own weights. Adapters take all of `lr`."""
+    pretrained_lr: Literal["auto"] | PositiveFloat = "auto"
+    """Factor on `lr` for a pretrained model; `auto` is 0.01 if all of it learns, 0.1 for its last blocks, else 1."""
     schedule: Literal["cosine", "steps"] = "cosine"
     """A short warm-up and a cosine decay, or a drop at each milestone."""
     milestones: list[PositiveInt] = []

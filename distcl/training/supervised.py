@@ -45,14 +45,14 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def _parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, object]]:
-    """At the rate that suits new weights, a pretrained model would soon lose what it knows."""
-    trunks = [module for module in model.modules() if isinstance(module, TrunkModule) and not module.has_adapters]
+    """The new weights, then the pretrained trunk's, which have a rate of their own."""
+    trunks = [module for module in model.modules() if isinstance(module, TrunkModule)]
     pretrained = {parameter for trunk in trunks for parameter in trunk.parameters()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, object]] = [
-        {"params": [parameter for parameter in trained if parameter not in pretrained]},
-        {"params": [parameter for parameter in trained if parameter in pretrained], "lr_factor": config.pretrained_lr},
-    ]
+    groups: list[dict[str, object]] = [{"params": [each for each in trained if each not in pretrained]}]
+    if trunks:
+        factor = trunks[0].usual_lr_factor if config.pretrained_lr == "auto" else config.pretrained_lr
+        groups.append({"params": [each for each in trained if each in pretrained], "lr_factor": factor})
     return [group for group in groups if group["params"]]
 
 
