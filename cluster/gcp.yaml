@@ -52,7 +52,7 @@ file_mounts:
 rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  - cd ~/distcl-checkout && { python -c "import ray, distcl.cli, distcl.driver" 2>/dev/null || pip install -e .; }
+  - cd ~/distcl-checkout && { python -c "import ray, distcl.cli, distcl.engine.launch" 2>/dev/null || pip install -e .; }
 
 head_start_ray_commands:
   - ray stop

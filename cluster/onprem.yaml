@@ -22,7 +22,7 @@ file_mounts:
 rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  - cd ~/distcl-checkout && { python -c "import ray, distcl.cli, distcl.driver" 2>/dev/null || pip install -e .; }
+  - cd ~/distcl-checkout && { python -c "import ray, distcl.cli, distcl.engine.launch" 2>/dev/null || pip install -e .; }
 
 # Under Ray's second autoscaler, on-premises workers never join.
 # Drop --num-cpus=0 if the head should host workers too.
