@@ -61,7 +61,7 @@ def test_balance_v2_has_the_published_sizes(task, m, g, old_in_batch, steps, mon
     assert new_portion(config, 500, old) == (500, 500, g)
     labels = np.concatenate([np.arange(old).repeat(500), np.arange(old, old + 10).repeat(500 + g)])
     monkeypatch.setattr("distcl.training.supervised.ClassifierTraining.__init__", lambda *_: None)
-    loop = PooledTraining(CPU, (), Split(labels, labels), config.train, None, old + 10, None, 0, old)
+    loop = PooledTraining(CPU, (), Split(labels, labels), config, None, range(old, old + 10), None)
     loop.key, loop.device, loop.config = (), CPU, config.train
     batches = loop.batches(0)
     assert (len(batches), len(batches[0].unique()), (labels[batches[0]] < old).sum()) == (steps, 128, old_in_batch)

@@ -5,6 +5,7 @@ import logging
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -91,7 +92,7 @@ class Plan:
             0 if "test" in given else self.data.test, 0 if "validation" in given else self.data.validation
         )
 
-    @property
+    @cached_property
     def selections(self) -> list[Selection]:
         """For each class at hand, its images in each split that the source has."""
         splits = self.source.splits.values()

@@ -69,8 +69,8 @@ class Split(Bulky):
         return self.in_batches(self.shard_size)
 
     def in_batches(self, size: int) -> list["Split"]:
-        batches = {start: self[start : start + size] for start in range(0, len(self), size)}
-        return [each.named(self.name and f"{self.name}/{start}") for start, each in batches.items()]
+        cuts = (slice(start, start + size) for start in range(0, len(self), size))
+        return [Split(self.values[cut], self.labels[cut], self.name and f"{self.name}/{cut.start}") for cut in cuts]
 
     def named(self, name: str | None) -> "Split":
         return Split(self.values, self.labels, name)

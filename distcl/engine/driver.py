@@ -12,7 +12,6 @@ from distcl.data.split import Split, Task
 from distcl.engine.evaluation import Evaluator
 from distcl.engine.recorder import Recorder
 from distcl.methods.base import AnyMethod, create_method
-from distcl.methods.state import as_stored
 from distcl.runtime.pool import Pool
 from distcl.settings.config import Config
 from distcl.training.workspace import Workspace
@@ -52,9 +51,8 @@ class Driver:
         self.method.learn(task, work)
         self.method.tasks.append(task.classes)
 
-        model = dict(self.method.state)
+        model = self.method.model
         if self.config.method.is_own:  # it is tested as `load` will rebuild it, whatever it changes in place
-            model = as_stored(model)
             self.method = create_method(self.config.method, self.method.inputs, self.pool, model, self.method.tasks)
         result = self.evaluator.after_task(self.method, work)
         self.recorder.finish_task(task, model, result)

@@ -71,7 +71,10 @@ class Recorder:
     def finish_task(self, task: Task, model: dict[str, object], result: TaskResult) -> None:
         if self.config.tensorboard:
             write_tensorboard(self.folder, task.index, result.metrics)
-        state = dataclasses.replace(self.state, model=model, results=[*self.state.results, result])
+        unfinished = {index: each for index, each in self.state.unfinished.items() if index > task.index}
+        state = dataclasses.replace(
+            self.state, model=model, unfinished=unfinished, results=[*self.state.results, result]
+        )
         self.state = state.noting(tasks=[*state.record.tasks, (task.classes.start, task.classes.stop)])
         del self.workspaces[task.index]
         self.checkpoint()

@@ -7,11 +7,10 @@ from distcl.data.frame_choice import choose_frame, refuse_unsuited
 from distcl.data.frames import Frame
 from distcl.data.scenarios import Plan
 from distcl.errors import InputError
-from distcl.methods.state import TRUNK
+from distcl.methods.state import TRUNK, trunk_in
 from distcl.models.trunk import Trunk
 from distcl.settings import TrunkConfig
 from distcl.settings.config import Config
-from distcl.store.serialisation import typed
 from distcl.store.state import RunState
 
 log = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ class Setup:
     @property
     def model(self) -> dict[str, object]:
         """A method's state before its first task."""
-        return {TRUNK.name: self.trunk} if self.trunk else {}
+        return {TRUNK: self.trunk} if self.trunk else {}
 
     @property
     def readers(self) -> int:
@@ -51,7 +50,7 @@ def set_up(config: Config, stored: RunState | None) -> Setup:
     """`stored`: the run's last checkpoint, or the state that an update starts from."""
     log.info("reading %s", config.data.source)
     plan = Plan(config.data, config.scenario, config.seed, stored.record.past if stored else None)
-    trunk = typed(stored.model[TRUNK.name], Trunk) if stored and TRUNK.name in stored.model else None
+    trunk = trunk_in(stored.model) if stored else None
     from_features = config.method.learns_from_features
     if stored and stored.has_read_data:
         if plan.classes != stored.record.classes:

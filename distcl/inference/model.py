@@ -24,7 +24,7 @@ from distcl.data.split import SHARD_VALUES, Split
 from distcl.engine.evaluation import MOST_SCORES
 from distcl.engine.reading import SHARD
 from distcl.errors import InputError, suggest
-from distcl.methods.base import create_method, trunk_of
+from distcl.methods.base import create_method
 from distcl.models.embedder import Embedder
 from distcl.runtime.pool import Pool
 from distcl.settings import DataConfig
@@ -54,7 +54,7 @@ class Model:
         self.classes = record.classes
         """Their names, in the order learned."""
         self.method = create_method(config.method, record.inputs, pool, state.model, record.task_classes)
-        self.embedding_trunk = trunk_of(self.method) if config.method.learns_from_features else None
+        self.embedding_trunk = self.method.trunk if config.method.learns_from_features else None
         self._embedder = pool.host(Embedder, self.embedding_trunk) if self.embedding_trunk else None
         self._pool_lock = threading.Lock()
 

@@ -1,5 +1,6 @@
 """What a method is: the half that runs on the driver, and decides."""
 
+import copy
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -16,12 +17,12 @@ from distcl.data.split import Split, Task
 from distcl.errors import InputError
 from distcl.methods.shared.footprint import Need, Scale
 from distcl.methods.shared.predictor import HostedMembers, Predictor
-from distcl.methods.state import TRUNK, as_stored
+from distcl.methods.state import TRUNK, State, as_stored, trunk_in, with_types
 from distcl.models.backbones import Architecture
 from distcl.models.trunk import Trunk
 from distcl.runtime.pool import Pool
 from distcl.settings import MethodConfig, NetworkConfig
-from distcl.store.serialisation import Tree, arrays_in
+from distcl.store.serialisation import arrays_in
 from distcl.training.workspace import Workspace
 
 ConfigT = TypeVar("ConfigT", bound=MethodConfig, covariant=True)
@@ -38,9 +39,9 @@ class Method(ABC, Generic[ConfigT]):
 
     def __init__(self, config: ConfigT, inputs: Inputs, pool: Pool) -> None:
         self.config, self.inputs, self.pool = config, inputs, pool
-        self.state: dict[str, Tree] = {}
-        self.typed_state: dict[str, tuple[Tree, object]] = {}
-        """What each `Entry` has made of its part of `state`."""
+        self.state: State = {}
+        self.trunk: Trunk | None = None
+        """The run's pretrained model, which never changes."""
         self.tasks: list[range] = []
         """The classes of each task learned so far."""
         self.hosted_members = HostedMembers(pool)
@@ -87,11 +88,17 @@ class Method(ABC, Generic[ConfigT]):
             memory.require(need.size(on_this_machine), need.what, f"lower {need.keys}")
 
     @property
+    def model(self) -> State:
+        """All that a checkpoint keeps of the method."""
+        trunk: State = {TRUNK: self.trunk} if self.trunk else {}
+        return trunk | (as_stored(self.state) if self.config.is_own else self.state)
+
+    @property
     def parameters(self) -> int:
         """Floating-point entries, which include batch-norm statistics."""
-        networks = {name: value for name, value in self.state.items() if name.startswith("network")}
-        if trunk := trunk_of(self):
-            networks[TRUNK.name] = trunk.frozen_weights  # the others count in their trained form
+        networks = [value for name, value in self.state.items() if name.startswith("network")]
+        if self.trunk:
+            networks.append(self.trunk.frozen_weights)  # the others count in their trained form
         return sum(array.size for array in arrays_in(networks) if array.dtype.kind == "f")
 
     @property
@@ -105,22 +112,18 @@ class NetworkMethod(Method[NetworkConfigT]):
 
     @cached_property
     def architecture(self) -> Architecture:
-        trunk = None if self.config.learns_from_features else trunk_of(self)
+        trunk = None if self.config.learns_from_features else self.trunk
         return Architecture.of(self.config, self.inputs, trunk)
 
 
 AnyMethod = Method[MethodConfig]
 
 
-def trunk_of(method: AnyMethod) -> Trunk | None:
-    return TRUNK.__get__(method) if TRUNK.name in method.state else None
-
-
-def create_method(
-    config: MethodConfig, inputs: Inputs, pool: Pool, state: dict[str, Tree], tasks: list[range]
-) -> AnyMethod:
-    """The method as it was after these `tasks`. A user's own gets a copy of the `state`, which it might change."""
+def create_method(config: MethodConfig, inputs: Inputs, pool: Pool, model: State, tasks: list[range]) -> AnyMethod:
+    """The method as it was after these `tasks`. A user's own gets a copy of the `model`, which it might change."""
     kind = import_own(config.name) if config.is_own else pkgutil.resolve_name(config.implementation)
     method: AnyMethod = kind(config, inputs, pool)
-    method.state, method.tasks = as_stored(state) if config.is_own else dict(state), list(tasks)
+    state = {name: value for name, value in model.items() if name != TRUNK}
+    method.state = with_types(kind, copy.deepcopy(state) if config.is_own else state)
+    method.trunk, method.tasks = trunk_in(model), list(tasks)
     return method

@@ -118,8 +118,7 @@ class LessonMethod(SingleNetwork[NetworkConfigT]):
     memory = Entry("memory", object)
 
     def needs(self, scale: Scale) -> Iterator[Need]:
-        for is_first in (True, not scale.old_classes):
-            key = _training_key(self.config, is_first)
+        for key in dict.fromkeys(["train", _training_key(self.config, is_first=not scale.old_classes)]):
             yield from training_needs(self.config, self.architecture, scale.classes, scale.images, key, self.views)
 
     def learn(self, task: Task, work: Workspace) -> None:

@@ -1,74 +1,78 @@
 """Typed attributes for the entries of a method's `state`, which a checkpoint gives back as plain trees."""
 
+import inspect
+import re
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar, cast
 
 from distcl.errors import InputError
 from distcl.models.trunk import Trunk
-from distcl.store.serialisation import Tree, decode, encode, nodes_of, typed
+from distcl.store.serialisation import decode, encode, nodes_of, typed
 
 T = TypeVar("T")
+State = dict[str, object]
+
+TRUNK = "network/trunk"
+"""Where a run stores its pretrained model, beside the method's own entries."""
 
 
 class Stateful(Protocol):
-    state: dict[str, Tree]
-    typed_state: dict[str, tuple[Tree, object]]
+    state: State
 
 
+@dataclass
 class Entry(Generic[T]):
-    """`network = Entry("network", Weights)` makes `self.network` stand for `self.state["network"]`.
+    """`network = Entry("network", Weights)` makes `self.network` stand for `self.state["network"]`."""
 
-    It is the same object for as long as the entry is not replaced.
-    """
-
-    def __init__(self, name: str, kind: type[T]) -> None:
-        self.name, self.kind = name, kind
+    name: str
+    kind: type[T]
 
     def __get__(self, owner: Stateful, _: type | None = None) -> T:
-        stored = owner.state[self.name]
-        if self.name not in owner.typed_state or owner.typed_state[self.name][0] is not stored:
-            owner.typed_state[self.name] = stored, typed(stored, self.kind)
-        return cast(T, owner.typed_state[self.name][1])
+        return cast(T, owner.state[self.name])
 
     def __set__(self, owner: Stateful, value: T) -> None:
         owner.state[self.name] = value
-        owner.typed_state[self.name] = value, value
 
 
+@dataclass
 class Entries(Generic[T]):
     """`experts = Entries("network/{}", Weights)` makes `self.experts[3]` stand for `self.state["network/3"]`."""
 
-    def __init__(self, pattern: str, kind: type[T]) -> None:
-        self.pattern, self.kind = pattern, kind
+    name: str
+    kind: type[T]
+    state: State = field(default_factory=dict)
 
-    def __get__(self, owner: Stateful, _: type | None = None) -> "Numbered[T]":
-        return Numbered(self, owner)
-
-
-class Numbered(Generic[T]):
-    def __init__(self, entries: Entries[T], owner: Stateful) -> None:
-        self.pattern, self.kind, self.owner = entries.pattern, entries.kind, owner
+    def __get__(self, owner: Stateful, _: type | None = None) -> "Entries[T]":
+        return Entries(self.name, self.kind, owner.state)
 
     def __getitem__(self, number: int) -> T:
-        return Entry(self.pattern.format(number), self.kind).__get__(self.owner)
+        return cast(T, self.state[self.name.format(number)])
 
     def __setitem__(self, number: int, value: T) -> None:
-        Entry(self.pattern.format(number), self.kind).__set__(self.owner, value)
+        self.state[self.name.format(number)] = value
 
     def __delitem__(self, number: int) -> None:
-        del self.owner.state[self.pattern.format(number)]
-        self.owner.typed_state.pop(self.pattern.format(number), None)
+        del self.state[self.name.format(number)]
 
 
-TRUNK = Entry("network/trunk", Trunk)
-"""The entry that a run with a pretrained model starts with."""
+def with_types(method: type, stored: State) -> State:
+    """Each entry as the `method` declares it."""
+    declared = inspect.getmembers_static(method, lambda member: isinstance(member, Entry | Entries))
+    kinds = {entry.name: entry.kind for _, entry in declared}
+    patterns = {name: name if name in kinds else re.sub(r"\d+$", "{}", name) for name in stored}
+    return {name: typed(tree, kinds.get(patterns[name], object)) for name, tree in stored.items()}
 
 
-def as_stored(state: dict[str, Tree]) -> dict[str, Tree]:
-    """A copy, as a checkpoint would give it back. The trunk is large and read-only, so it stays as it is."""
+def trunk_in(stored: State) -> Trunk | None:
+    return typed(stored[TRUNK], Trunk) if TRUNK in stored else None
+
+
+def as_stored(state: State) -> State:
+    """A copy, as a checkpoint would give it back."""
     try:
         keys = (key for node in nodes_of(state) if isinstance(node, dict) for key in node)
         if odd := [key for key in keys if not isinstance(key, str)]:
             raise TypeError(f"the key {odd[0]!r} would come back as text")
-        return {name: value if name == TRUNK.name else decode(encode(value)) for name, value in state.items()}
+        return {name: decode(encode(value)) for name, value in state.items()}
     except (TypeError, ValueError) as error:
         raise InputError(f"a method's state takes NumPy arrays, numbers, text, lists and dicts: {error}") from None

@@ -106,6 +106,8 @@ class NetworkConfig(TrunkConfig):
     )
     bottleneck: ClassVar[bool] = False
     """Whether a trunk that learns is followed by a layer of `latent` outputs, or gives the features itself."""
+    alters_images: ClassVar[bool] = False
+    """Whether the method itself makes or alters images."""
 
     backbone: Backbone = "mlp"
     """The feature extractor, or your own as `module:function`."""
@@ -122,8 +124,8 @@ class NetworkConfig(TrunkConfig):
 
     @property
     def needs_pixels(self) -> bool:
-        """Whether the method makes or alters images, so that features cannot stand for them."""
-        return any(isinstance(section, TrainConfig) and section.augment for _, section in self)
+        """Whether features cannot stand for the images."""
+        return self.alters_images or any(isinstance(section, TrainConfig) and section.augment for _, section in self)
 
     @property
     def learns_from_features(self) -> bool:

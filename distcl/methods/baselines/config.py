@@ -66,21 +66,17 @@ class PrototypeConfig(NetworkConfig):
 class PassConfig(PrototypeConfig):
     """PASS: replays noisy class prototypes, and learns each class's four rotations."""
 
-    @property
-    def needs_pixels(self) -> bool:
-        return True
+    alters_images = True
 
 
 @method("il2a", "baselines.il2a:Il2a")
 class Il2aConfig(PrototypeConfig):
     """IL2A: learns mixtures of two classes as classes, and replays prototypes with their covariances."""
 
+    alters_images = True
+
     semantic: NonNegativeFloat = 2.0
     """γ: scales the covariances."""
-
-    @property
-    def needs_pixels(self) -> bool:
-        return True
 
 
 @method("ssre", "baselines.ssre:Ssre")

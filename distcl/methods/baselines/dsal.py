@@ -64,7 +64,7 @@ class DsalFitter(Fitter[DsalConfig, Streams]):
     def _regress(self, known: Stream | None, xx: Tensor, xy: Tensor) -> tuple[Tensor, Tensor]:
         """The next G and W. W ← W + (G + XᵀX)⁻¹ (XᵀY − XᵀX W), which is ridge regression on all inputs so far."""
         if known:
-            gram, old = self.tensor(known.gram).add_(xx), self.tensor(known.weight)
+            gram, old = xx.new_tensor(known.gram).add_(xx), xx.new_tensor(known.weight)
         else:
             gram, old = xx.diagonal_scatter(xx.diagonal() + self.config.ridge), xy[:, :0]
         errors = xy.clone()

@@ -35,7 +35,7 @@ class FetrilFitter(Fitter[FetrilConfig, MeansAndHead]):
         new = list(features[labels.argsort(stable=True)].split(labels.unique(return_counts=True)[1].tolist()))
         means, rng = torch.stack([each.mean(0) for each in new]), numpy_rng(*key, "features")
         new = [each[rng.permutation(len(each))[: self.config.per_class]] for each in new]
-        old_means = self.tensor(self.known.means) if self.known else means[:0]
+        old_means = means.new_tensor(self.known.means) if self.known else means[:0]
         groups = translate(old_means, means, new) + new
         targets = torch.cat([labels.new_full((len(group),), label) for label, group in enumerate(groups)])
         weight, bias = fit_head(F.normalize(torch.cat(groups)), targets, classes, self.config.penalty)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distcl.common.arrays import read_only_tensor
 from distcl.common.randomness import Key
 from distcl.data.split import Split, Task
 from distcl.methods.baselines.config import FrozenConfig
@@ -33,10 +34,9 @@ class Fitter(ABC, Generic[ConfigT, StatisticsT]):
     def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> StatisticsT: ...
 
     def fit_split(self, data: Split, classes: int, key: Key) -> StatisticsT:
-        return self.fit(self.tensor(data.images), self.tensor(data.labels), classes, key)
-
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self.device)
+        return self.fit(
+            read_only_tensor(data.images, self.device), read_only_tensor(data.labels, self.device), classes, key
+        )
 
 
 def without_copy(tensor: Tensor) -> np.ndarray:
@@ -76,12 +76,17 @@ class FrozenFeatures(SingleNetwork[ConfigT], Generic[ConfigT, StatisticsT]):
                 "extractor", ClassifierTraining, task.train, self.config.train, self.architecture, task.classes.stop
             )
             self.network = job.result()
-        features = Split(self.features(task.train), task.train.labels)
+        features = self.features(task.train)
         fitter = self.pool.host(self.fitter, self.config, self.statistics if self.tasks else None)
-        self.statistics = fitter.call(Fitter.fit_split, features, task.classes.stop, work.key).result()
+        self.statistics = fitter.call(
+            Fitter.fit_split, Split(features, task.train.labels), task.classes.stop, work.key
+        ).result()
 
     def predictor(self, task: int | None) -> Predictor:
         return Predictor([Member(self.extractor(), Recipe(self.readout, self.config, self.statistics))])
+
+    def features(self, images: Split) -> np.ndarray:
+        return images.images[..., 0, 0] if self.config.learns_from_features else super().features(images)
 
     def extractor(self) -> Recipe[nn.Module]:
         return Recipe(_flatten) if self.config.learns_from_features else super().extractor()

@@ -1,11 +1,11 @@
 """ESGR from the driver: generators in the background, the replay mix, and exemplars."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
 from distcl.common.randomness import Key, numpy_rng
+from distcl.data.inputs import Inputs
 from distcl.data.split import Split, Task
 from distcl.methods.esgr.borrowing import lent_state
 from distcl.methods.esgr.config import EsgrConfig
@@ -15,7 +15,7 @@ from distcl.methods.rehearsal.gan import Generator, Sampler, training_for
 from distcl.methods.rehearsal.needs import classifier_needs, generator_needs
 from distcl.methods.shared.footprint import Need, Scale
 from distcl.methods.state import Entries
-from distcl.runtime.pool import Future, Unit, gather
+from distcl.runtime.pool import Future, Pool, Unit, gather
 from distcl.store.serialisation import typed
 from distcl.training.supervised import ClassifierTraining
 from distcl.training.workspace import Workspace
@@ -26,7 +26,11 @@ SHOWN = 16
 class Esgr(KeepsExemplars[EsgrConfig]):
     generators = Entries("generator {}", Generator)
     """By the first class of their group."""
-    _lent: dict[str, object] | None = None
+
+    def __init__(self, config: EsgrConfig, inputs: Inputs, pool: Pool) -> None:
+        super().__init__(config, inputs, pool)
+        self._lent: dict[str, object] = {}
+        self._samplers: dict[int, Unit[Sampler]] = {}  # a generator never changes, so it stays on its worker
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         yield from classifier_needs(self.config, self.architecture, scale, replays=True)
@@ -37,8 +41,8 @@ class Esgr(KeepsExemplars[EsgrConfig]):
 
     def prepare(self, task: Task, work: Workspace) -> None:
         """A generator needs only its own classes' images, so all tasks' generators can start at once."""
-        if self._lent is None:
-            self._lent = lent_state(self.config, work) if self.config.generators_from else {}
+        if self.config.generators_from and not self._lent:
+            self._lent = lent_state(self.config, work)
         for group in self._groups(task.classes):
             name = f"generator {group.start}"
             if name not in work.jobs and name not in self._lent:
@@ -46,14 +50,16 @@ class Esgr(KeepsExemplars[EsgrConfig]):
                 work.train_in_background(name, training_for(self.config.generator), self.config.generator, data)
 
     def learn(self, task: Task, work: Workspace) -> None:
-        config, old_classes = self.config, task.classes.start
+        config, architecture, start = self.config, self.architecture, self.previous_network
         data = self._training_set(task, work)
-        pooled = old_classes > 0 and config.balance == "v2" and config.variant != "reals"
-        common = data, config.train, self.architecture, task.classes.stop, self.previous_network, config.dropout
-        if pooled:
-            self.network = work.train("classifier", PooledTraining, *common, old_classes).result()
+        if self.tasks and config.balance == "v2" and config.variant != "reals":
+            job = work.train("classifier", PooledTraining, data, config, architecture, task.classes, start)
         else:
-            self.network = work.train("classifier", ClassifierTraining, *common).result()
+            seen = task.classes.stop
+            job = work.train(
+                "classifier", ClassifierTraining, data, config.train, architecture, seen, start, config.dropout
+            )
+        self.network = job.result()
         self.keep_exemplars(task, 0 if config.variant == "gens" else config.exemplars, config.selection, work.key)
         self._collect_generators(task, work)
 
@@ -86,7 +92,7 @@ class Esgr(KeepsExemplars[EsgrConfig]):
     def _collect_generators(self, task: Task, work: Workspace) -> None:
         for group in self._groups(task.classes):
             name = f"generator {group.start}"
-            if self._lent and name in self._lent:
+            if name in self._lent:
                 self.generators[group.start] = typed(self._lent[name], Generator)
             else:
                 self.generators[group.start] = work.jobs[name].result()
@@ -106,8 +112,3 @@ class Esgr(KeepsExemplars[EsgrConfig]):
             sampler = self.pool.host(Sampler, self.config.generator, self.inputs.shape, self.generators[first])
             self._samplers[first] = sampler.placed(f"generator {first}")
         return self._samplers[first].call(Sampler.sample, count, (*key, "sample", first))
-
-    @cached_property
-    def _samplers(self) -> dict[int, Unit[Sampler]]:
-        """A generator never changes, so it stays on its worker."""
-        return {}

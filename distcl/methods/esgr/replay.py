@@ -12,7 +12,6 @@ from distcl.common.randomness import Key, numpy_rng
 from distcl.data.split import Split
 from distcl.methods.esgr.config import EsgrConfig
 from distcl.models.backbones import Architecture
-from distcl.settings import TrainConfig
 from distcl.training.supervised import ClassifierTraining
 
 
@@ -56,20 +55,18 @@ class PooledTraining(ClassifierTraining):
         device: torch.device,
         key: Key,
         data: Split,
-        config: TrainConfig,
+        config: EsgrConfig,
         architecture: Architecture,
-        classes: int,
+        classes: range,
         weights: Weights | None,
-        dropout: float,
-        old_classes: int,
     ) -> None:
-        self.old_classes, self.classes = old_classes, classes
-        self.old, self.pool = np.flatnonzero(data.labels < old_classes), np.flatnonzero(data.labels >= old_classes)
-        super().__init__(device, key, data, config, architecture, classes, weights, dropout)
+        self.classes = classes
+        self.old, self.pool = np.flatnonzero(data.labels < classes.start), np.flatnonzero(data.labels >= classes.start)
+        super().__init__(device, key, data, config.train, architecture, classes.stop, weights, config.dropout)
 
     def batches(self, epoch: int) -> list[Tensor]:
         rng = numpy_rng(*self.key, "epoch", epoch)
-        size = old_batch_size(self.config.batch_size, self.old_classes, self.classes)
+        size = old_batch_size(self.config.batch_size, self.classes.start, self.classes.stop)
         old, fill = rng.permutation(self.old), min(max(1, self.config.batch_size - size), len(self.pool))
         rows = [
             np.concatenate([old[step * size : (step + 1) * size], rng.choice(self.pool, fill, replace=False)])

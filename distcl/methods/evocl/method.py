@@ -7,7 +7,7 @@ import numpy as np
 from distcl.common.arrays import Weights, weights_of
 from distcl.common.randomness import numpy_rng, seeded
 from distcl.data.split import Split, Task
-from distcl.methods.base import NetworkMethod, trunk_of
+from distcl.methods.base import NetworkMethod
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.descent import Descent
 from distcl.methods.evocl.evolution import SEARCHES
@@ -33,14 +33,15 @@ class EvoCL(NetworkMethod[EvoCLConfig]):
     mixtures = Entries("probes/{}", Mixture)
     """By class: what its probes are drawn from."""
     shared_variation = Entry("probes/rest", SharedVariation)
-    _is_checked = False
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         return evocl_needs(self.config, self.architecture, scale)
 
     def learn(self, task: Task, work: Workspace) -> None:
         config = self.config
-        self._check_layers(task)
+        if config.searches:
+            with seeded():
+                check_layers(Individual(self.architecture, task.classes.stop, config.adapter_width), config)
         previous = self.network if self.tasks else None
         best = previous or self._learn_first(task, work)
 
@@ -64,12 +65,6 @@ class EvoCL(NetworkMethod[EvoCLConfig]):
 
     def predictor(self, task: int | None) -> Predictor:
         return Predictor([Member(Recipe(Individual.of, self.architecture, self.network))])
-
-    def _check_layers(self, task: Task) -> None:
-        if self.config.searches and not self._is_checked:
-            with seeded():
-                check_layers(Individual(self.architecture, task.classes.stop, self.config.adapter_width), self.config)
-            self._is_checked = True
 
     def _learn_first(self, task: Task, work: Workspace) -> Weights:
         classes, given = task.classes.stop, self._pretrained_weights()
@@ -114,10 +109,9 @@ class EvoCL(NetworkMethod[EvoCLConfig]):
 
     def _pretrained_weights(self) -> Weights:
         """Those of the extractor that an insert takes from its ViT."""
-        trunk = trunk_of(self)
-        if trunk is None or not trunk.insert:
+        if self.trunk is None or not self.trunk.insert:
             return {}
         from distcl.models.pretrained import last_feed_forward
 
         stage = 2 if self.config.backbone == "insert" else 1
-        return {f"extractor.{stage}.{name}": value for name, value in last_feed_forward(trunk).items()}
+        return {f"extractor.{stage}.{name}": value for name, value in last_feed_forward(self.trunk).items()}

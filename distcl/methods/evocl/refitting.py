@@ -29,7 +29,9 @@ class Refitting:
     ) -> None:
         """`samples`: the new classes' images for the buffer. `probes`: of all classes."""
         self.device, self.config, self.architecture = device, config, architecture
-        self.buffer, self.samples, self.probes = buffer, samples, probes
+        self.samples, self.probes = samples, probes
+        self.old_features = torch.tensor(buffer.features, device=device)
+        self.labels = torch.tensor(np.concatenate([buffer.labels, samples.labels]), device=device)
 
     def first_parent(self, previous: Weights, key: Key) -> Weights:
         """Where the search starts: the previous extractor, an identity adapter and a new head."""
@@ -40,11 +42,11 @@ class Refitting:
         if not self.config.refit:
             return weights
         individual = self._individual(weights)
-        return weights | self._fit_head(individual, *self._with_samples(self._tensor(self.buffer.features), individual))
+        return weights | self._fit_head(individual, self._with_samples(self.old_features, individual))
 
     def consolidate(self, previous: Weights | None, best: Weights) -> tuple[Weights, Buffer]:
         """The network to keep, and the buffer in its feature space."""
-        individual, old_features = self._individual(best), self._tensor(self.buffer.features)
+        individual, old_features = self._individual(best), self.old_features
         if previous is not None and not self.config.refit:
             old_features = individual.adapt(old_features.float())
         elif previous is not None and not self.config.freeze_extractor:
@@ -53,20 +55,20 @@ class Refitting:
             before, after = self._embed(self._individual(previous), witnesses), self._embed(individual, witnesses)
             matrix, shift = fit_drift(before, after, DRIFT_RIDGE)
             old_features = F.normalize(old_features.float() @ matrix + shift)
-        features, labels = self._with_samples(old_features, individual)
+        features = self._with_samples(old_features, individual)
         network = {name: value for name, value in best.items() if not name.startswith("adapter")}
         if self.config.refit:
-            network |= self._fit_head(individual, features, labels)
-        return network, Buffer(array_of(features), array_of(labels))
+            network |= self._fit_head(individual, features)
+        return network, Buffer(array_of(features), array_of(self.labels))
 
-    def _with_samples(self, old_features: Tensor, individual: Individual) -> tuple[Tensor, Tensor]:
-        features = torch.cat([old_features, self._embed(individual, self.samples)])
-        return features, self._tensor(np.concatenate([self.buffer.labels, self.samples.labels]))
+    def _with_samples(self, old_features: Tensor, individual: Individual) -> Tensor:
+        return torch.cat([old_features, self._embed(individual, self.samples)])
 
-    def _fit_head(self, individual: Individual, features: Tensor, labels: Tensor) -> Weights:
+    def _fit_head(self, individual: Individual, features: Tensor) -> Weights:
+        labels = self.labels
         if len(self.probes):
             features = torch.cat([features, self._embed(individual, self.probes)])
-            labels = torch.cat([labels, self._tensor(self.probes.labels)])
+            labels = torch.cat([labels, labels.new_tensor(self.probes.labels)])
         weight, bias = fit_head(features, labels, individual.head.out_features, self.config.head_penalty)
         return arrays_of({"head.weight": weight, "head.bias": bias})
 
@@ -75,6 +77,3 @@ class Refitting:
 
     def _individual(self, weights: Weights) -> Individual:
         return Individual.of(self.device, self.architecture, weights)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self.device)

@@ -10,6 +10,7 @@ class KcEmaConfig(NetworkConfig):
     """Based on KC-EMA: more images of the same classes teach a student, now and then merged into the teacher."""
 
     scenarios = ("instance",)
+    alters_images = True
     charts = (Chart("Teacher and student, on the phase's own images", "accuracy", ("teacher", "student"), "epoch"),)
 
     train: TrainConfig = TrainConfig(epochs=10, lr=3e-3)
@@ -32,7 +33,3 @@ class KcEmaConfig(NetworkConfig):
     """α₀: the teacher's share in a merge, at most; `plain` always uses it."""
     warm_up: PositiveFloat = 30
     """w: after epoch e, the teacher's share is w / (e + w)."""
-
-    @property
-    def needs_pixels(self) -> bool:
-        return True

@@ -36,6 +36,8 @@ class GeneratorConfig(Section):
 
 
 class RehearsalConfig(NetworkConfig):
+    alters_images = True
+
     backbone: Backbone = "lenet"
     """The feature extractor, or your own as `module:function`."""
     widths: list[PositiveInt] = []
@@ -48,7 +50,3 @@ class RehearsalConfig(NetworkConfig):
     """The classifier, in each task."""
     per_class: NonNegativeInt = 0
     """N: images of a class in a task's training set, at most; 0 is as many as the class came with."""
-
-    @property
-    def needs_pixels(self) -> bool:
-        return True

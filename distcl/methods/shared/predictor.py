@@ -58,6 +58,7 @@ class Inference:
     def __init__(self, device: torch.device, network: Recipe[nn.Module]) -> None:
         self.device, self.network = device, network.build(device)
         self.cache: dict[str, Tensor] = {}
+        self.cached_values = 0
 
     def use_readout(self, readout: Recipe[Readout]) -> None:
         self.readout = None  # first, so that two are never held
@@ -77,8 +78,9 @@ class Inference:
         if images.name in self.cache:
             return self.cache[images.name]
         features = infer(self.network, images.images, self.device)
-        if images.name and sum(kept.numel() for kept in self.cache.values()) < CACHED_VALUES:
+        if images.name and self.cached_values < CACHED_VALUES:
             self.cache[images.name] = features
+            self.cached_values += features.numel()
         return features
 
 
