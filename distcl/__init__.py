@@ -3,11 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from distcl.api import Run, Sweep, evaluate, export, load, predict, report, resume, run, sweep, update
+from distcl.api import (
+    Run,
+    Sweep,
+    edit,
+    evaluate,
+    export,
+    info,
+    load,
+    predict,
+    report,
+    resume,
+    run,
+    serve,
+    sweep,
+    update,
+)
 from distcl.errors import DistclError, InputError
 
 if TYPE_CHECKING:
-    from distcl.inference.model import Model, Prediction
+    from distcl.inference.model import Model
+    from distcl.inference.prediction import Prediction
     from distcl.methods.base import Method
 
 __all__ = [
@@ -18,18 +34,21 @@ __all__ = [
     "Prediction",
     "Run",
     "Sweep",
+    "edit",
     "evaluate",
     "export",
+    "info",
     "load",
     "predict",
     "report",
     "resume",
     "run",
+    "serve",
     "sweep",
     "update",
 ]
 
-_NEED_TORCH = {"Method": "methods.base", "Model": "inference.model", "Prediction": "inference.model"}
+_NEED_TORCH = {"Method": "methods.base", "Model": "inference.model", "Prediction": "inference.prediction"}
 
 
 def __getattr__(name: str) -> type:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,10 @@ from distcl.store.folder import Folder, Location
 from distcl.store.run_folder import FINDING_KEYS, RunFolder
 
 if TYPE_CHECKING:
-    from distcl.inference.model import Input, Model, Prediction
+    from distcl.inference.inputs import Input
+    from distcl.inference.model import Model
+    from distcl.inference.prediction import Prediction
+    from distcl.runtime.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +121,7 @@ def update(
     source.refuse_edits(old, trust_code)
     if old.method.sees_old_data:
         raise InputError(f"{old.method.name} needs the old data, so it cannot be updated")
-    if f"{target.root}/".startswith(f"{source.root}/") and target.root != source.root:
-        raise InputError(f"--out {target.location} is inside {source.location}, which an update never changes")
+    _refuse_inside(target, source)
     fresh = {"data.source": locate(data), "scenario.tasks": len(source.summary()["accuracy_matrix"]) + 1}
     fresh |= {f"method.{key}": type(old.method).model_fields[key].default for key in old.method.shortcuts}
     about_old_data = {"scenario.class_order": "natural", "data.layout": ""}
@@ -132,6 +134,45 @@ def update(
     _, origin = source.final()
     with target.creating(config, origin):
         return _execute(config, target, address, progress)
+
+
+def edit(
+    path: Location,
+    *,
+    out: Location,
+    remove: Iterable[str] = (),
+    rename: Mapping[str, str] | Iterable[str] = (),
+    trust_code: bool = False,
+) -> Run:
+    """Removes and renames classes, into a new run; renaming onto a known class merges the two.
+
+    `rename`: `{"old": "new"}` or `["old=new"]`. The run at `path` is only read.
+    """
+    source, target = RunFolder(path), RunFolder(out)
+    config = source.config(trust_code=trust_code)
+    _refuse_inside(target, source)
+    from distcl.inference import editing
+
+    return Run(target.location, editing.edit(source, target, config, _local_pool(), remove, rename))
+
+
+def info(path: Location) -> dict[str, Any]:
+    """What a finished run's model knows. It imports none of the run's code."""
+    folder = RunFolder(path)
+    method, summary, (state, _) = folder.described_config().method, folder.summary(), folder.final()
+    channels, height, width = state.record.frame.shape
+    return {
+        "classes": dict(zip(state.record.classes, state.record.counts)),
+        "method": method.name,
+        "pretrained": getattr(method, "pretrained", None) or None,
+        "tasks": len(state.record.tasks),
+        "task_ids": summary["task_ids"],
+        "image_size": height if height == width else [height, width],
+        "channels": channels,
+        "calibrated": summary["calibrated"],
+        "parameters": summary["parameters"],
+        "stored_bytes": summary["stored_bytes"],
+    }
 
 
 def sweep(
@@ -154,7 +195,7 @@ def sweep(
 
 def load(path: Location, *, trust_code: bool = False) -> "Model":
     """Opens a finished run's model, in this process."""
-    with _opened(path, None, {}, trust_code) as model:
+    with opened(path, trust_code=trust_code) as model:
         return model
 
 
@@ -163,14 +204,16 @@ def predict(
     inputs: "Input | Iterable[Input]",
     *,
     task: int | None = None,
+    top_k: int = 1,
+    reject: bool = False,
     address: str | None = None,
     overrides: Overrides = (),
     unreadable: list[str] | None = None,
     trust_code: bool = False,
 ) -> "list[Prediction]":
     """`load(path).predict(...)`, across the cluster if there is an `address`. `overrides`: `cluster` keys."""
-    with _opened(path, address, _only(overrides, "for a stored model"), trust_code) as model:
-        return model.predict(inputs, task, unreadable)
+    with opened(path, address, overrides, trust_code) as model:
+        return model.predict(inputs, task, unreadable, top_k=top_k, reject=reject)
 
 
 def evaluate(
@@ -179,17 +222,66 @@ def evaluate(
     overrides: Overrides = (),
     *,
     task: int | None = None,
+    against: Location | None = None,
+    output: Location | None = None,
     address: str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """`load(path).evaluate(...)`, across the cluster if there is an `address`.
 
-    `overrides`: `data.layout`, the columns, and `cluster` keys.
+    `overrides`: `data.layout`, the columns, and `cluster` keys. `against`: an earlier run to compare with.
+    `output`: an HTML or CSV file for the wrong images.
     """
     changes = _only(overrides, "for a stored model", READING_KEYS)
-    with _opened(path, address, changes, trust_code) as model:
+    if output is not None:
+        check_output(Path(output), [".html", ".csv"])
+    if against is not None:
+        RunFolder(against).summary()  # or its faults would show only after the first model's work
+    with opened(path, address, changes, trust_code, READING_KEYS) as model:
+        from distcl.inference import mistakes
+        from distcl.inference.assessment import read_labelled
+
         keys = {key: getattr(model.config.data, key) for key in READING_KEYS if f"data.{key}" in changes}
-        return model.evaluate(data, task, **keys)
+        found = model.assess(read_labelled(data, model.config.data, model.classes, keys), task)
+    earlier = None
+    if against is not None:
+        with opened(against, address, changes, trust_code, READING_KEYS) as other:
+            earlier = other.assess(found.pictures, task)
+    figures = found.figures(earlier)
+    if output is not None:
+        is_page = Path(output).suffix.lower() == ".html"
+        content = mistakes.as_page(found, figures, model.frame, os.fspath(path)) if is_page else mistakes.as_csv(found)
+        write_output(Path(output), content)
+    return figures
+
+
+def serve(
+    path: Location,
+    overrides: Overrides = (),
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    replicas: int = 1,
+    max_megabytes: float = 32,
+    address: str | None = None,
+    trust_code: bool = False,
+) -> None:
+    """Answers `POST /predict` until it is interrupted, with whichever finished run is at `path`.
+
+    `overrides`: `cluster.cpus_per_worker` and `cluster.gpus_per_worker`, for each replica.
+    """
+    require("serve", "starlette", "uvicorn")
+    if replicas < 1 or not max_megabytes > 0:
+        raise InputError("--replicas and --max-megabytes must be above 0")
+    folder, changes = RunFolder(path), _only(overrides, "for a stored model")
+    if address is None:
+        changes.setdefault("cluster.cpus_per_worker", max(1, (os.cpu_count() or 1) // replicas))
+    read_config = partial(folder.config, {"cluster": {}, **changes, "cluster.workers": replicas}, trust_code=trust_code)
+    read_config(), folder.summary()
+    from distcl.inference.serving import serve_forever
+
+    with interrupting_on_sigterm():
+        serve_forever(folder, read_config, (host, port), max_megabytes * 2**20, address)
 
 
 def export(path: Location, output: Location, *, task: int | None = None, trust_code: bool = False) -> None:
@@ -238,20 +330,38 @@ def _compare(paths: Iterable[Location]) -> Comparison:
 
 
 @contextmanager
-def _opened(path: Location, address: str | None, changes: dict[str, Any], trust_code: bool) -> Iterator["Model"]:
+def opened(
+    path: Location,
+    address: str | None = None,
+    overrides: Overrides = (),
+    trust_code: bool = False,
+    data_keys: Sequence[str] = (),
+) -> Iterator["Model"]:
+    """A run's model, in this process or, for the length of the block, across the cluster at `address`."""
     folder = RunFolder(path)
-    config = folder.config({"cluster": {}} | changes, trust_code=trust_code)
+    config = folder.config({"cluster": {}} | _only(overrides, "for a stored model", data_keys), trust_code=trust_code)
     state, _ = folder.final()
-    import torch
-
     from distcl.inference.model import Model
-    from distcl.runtime.connect import inline_pool, open_pool
+    from distcl.runtime.connect import open_pool
 
     if address is None:
-        yield Model(state, config, inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads())))
+        yield Model(state, config, _local_pool())
         return
     with open_pool(config.cluster, 2**16, address, config.method.own_code()) as pool:
         yield Model(state, config, pool)
+
+
+def _local_pool() -> "Pool":
+    import torch
+
+    from distcl.runtime.connect import inline_pool
+
+    return inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads()))
+
+
+def _refuse_inside(target: RunFolder, source: RunFolder) -> None:
+    if f"{target.root}/".startswith(f"{source.root}/") and target.root != source.root:
+        raise InputError(f"--out {target.location} is inside {source.location}, which never changes")
 
 
 def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progress: bool, trust_code: bool) -> Sweep:

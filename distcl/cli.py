@@ -6,17 +6,17 @@ import re
 import signal
 import sys
 import typing
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from distcl import api
 from distcl.common.signals import exit_when_stdin_closes, interrupt
 from distcl.errors import DistclError, InputError
-from distcl.reporting.console import print_comparison, print_summary, print_table, showing_progress
-from distcl.reporting.outputs import check_output, render_predictions, write_output
-from distcl.reporting.wording import percent
+from distcl.reporting.console import print_assessment, print_comparison, print_info, print_summary, showing_progress
+from distcl.reporting.outputs import check_output, prediction_lines, render_predictions, write_output
 from distcl.settings import DATA_SETS, BuiltInBackbone, registered_methods
 from distcl.settings.config import presets
 
@@ -79,6 +79,8 @@ def predict(
     folder: Folder,
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Images, or folders of them.")],
     output: Annotated[Path | None, typer.Option(help="A .csv or .parquet file. Default: CSV on stdout.")] = None,
+    top_k: Annotated[int, typer.Option(metavar="K", help="Give the K most probable classes.")] = 1,
+    reject: Annotated[bool, typer.Option("--reject", help="Add novelty, and leave a stranger's label empty.")] = False,
     task: Task = None,
     address: Address = None,
     trust_code: Trust = False,
@@ -89,14 +91,16 @@ def predict(
     changes = [each for each in inputs if re.match(r"[\w.]+=", each) and not os.path.lexists(each)]
     files = [each for each in inputs if each not in changes]
     unreadable: list[str] = []
-    with showing_progress():
-        rows = api.predict(
-            folder, files, task=task, address=address, overrides=changes, unreadable=unreadable, trust_code=trust_code
-        )
-    if output:
-        write_output(output, render_predictions(rows, output.suffix))
-    else:
-        sys.stdout.buffer.write(render_predictions(rows, ".csv"))
+    with (
+        showing_progress(bars=bool(output) or not sys.stdout.isatty()),
+        api.opened(folder, address, changes, trust_code) as model,
+    ):
+        rows = (each.columns() for each in model.stream(files, task, unreadable, top_k=top_k, reject=reject))
+        if output:
+            write_output(output, render_predictions(rows, output.suffix))
+        for line in () if output else prediction_lines(rows):
+            sys.stdout.buffer.write(line)
+            sys.stdout.buffer.flush()
     if unreadable:
         raise InputError("\n".join(unreadable))
 
@@ -107,18 +111,72 @@ def evaluate(
     data: Data,
     changes: Changes = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with fractions from 0 to 1.")] = False,
+    against: Annotated[str | None, typer.Option(metavar="OTHER_DIR", help="An earlier run to compare with.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A .html or .csv file of the wrong images.")] = None,
     task: Task = None,
     address: Address = None,
     trust_code: Trust = False,
 ) -> None:
     """Measure accuracy on labelled images, overall and for each class."""
     with showing_progress():
-        found = api.evaluate(folder, data, changes or (), task=task, address=address, trust_code=trust_code)
-    if as_json:
-        print(json.dumps(found, indent=2, ensure_ascii=False))
-        return
-    rows = [*found["per_class"].items(), ("All images", found)]
-    print_table(["Class", "Accuracy", "Images"], [[n, percent(r["accuracy"]), str(r["images"])] for n, r in rows])
+        found = api.evaluate(
+            folder,
+            data,
+            changes or (),
+            task=task,
+            against=against,
+            output=output,
+            address=address,
+            trust_code=trust_code,
+        )
+    _print(found, as_json, print_assessment)
+
+
+@app.command()
+def info(folder: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Show what a run's model knows."""
+    _print(api.info(folder), as_json, print_info)
+
+
+@app.command()
+def edit(
+    folder: Folder,
+    out: Out,
+    remove: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A class to forget.")] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="If NEW is a known class, the two merge.")
+    ] = None,
+    trust_code: Trust = False,
+) -> None:
+    """Remove, rename or merge classes, into a new run."""
+    with showing_progress():
+        edited = api.edit(folder, out=out, remove=remove or (), rename=rename or (), trust_code=trust_code)
+    print(f"Saved in {edited.path}, with {len(edited.summary['classes'])} classes")
+
+
+@app.command()
+def serve(
+    folder: Folder,
+    changes: Changes = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    replicas: Annotated[int, typer.Option(help="Copies of the model that share the requests.")] = 1,
+    max_megabytes: Annotated[float, typer.Option(help="The limit on a request's body.")] = 32,
+    address: Address = None,
+    trust_code: Trust = False,
+) -> None:
+    """Answer POST /predict over HTTP, with whichever run is at DIR."""
+    with showing_progress(bars=False):
+        api.serve(
+            folder,
+            changes or (),
+            host=host,
+            port=port,
+            replicas=replicas,
+            max_megabytes=max_megabytes,
+            address=address,
+            trust_code=trust_code,
+        )
 
 
 @app.command()
@@ -169,6 +227,13 @@ def list_names() -> None:
     }
     for title, entries in sections.items():
         print(title, *(f"  {name:31} {text}".rstrip() for name, text in entries.items()), "", sep="\n")
+
+
+def _print(found: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], None]) -> None:
+    if as_json:
+        print(json.dumps(found, indent=2, ensure_ascii=False))
+    else:
+        as_text(found)
 
 
 def _show(result: api.Run | api.Sweep) -> None:

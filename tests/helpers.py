@@ -56,7 +56,7 @@ TINY = {
     },
     "dgr": _SMALL | _GAN,
     "icarl": _SMALL | {"exemplars": 24},
-    "dsal": _SMALL | {"expansion": 64},
+    **dict.fromkeys(["dsal", "ranpac"], _SMALL | {"expansion": 64}),
     **dict.fromkeys(["pass", "il2a", "ssre", "kcema"], _SMALL | {"finetune": _TRAIN}),
 }
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from distcl.common.arrays import weights_of
 from distcl.data.inputs import Inputs
 from distcl.data.split import Split
-from distcl.methods.baselines import dgr, dsal, ewc, fecam, fetril, icarl, il2a, lwf, pass_, ssre
+from distcl.methods.baselines import dgr, dsal, ewc, fecam, fetril, icarl, il2a, lwf, pass_, ranpac, ssre
 from distcl.methods.kcema import method as kcema
 from distcl.models.backbones import Architecture
 from distcl.settings.config import load_config
@@ -115,19 +115,22 @@ def learn_in_parts(kind, config, features, labels, parts):
     return known
 
 
+@pytest.mark.parametrize("unit_length", [False, True])
 @pytest.mark.parametrize("covariance", ["class", "common"])
-def test_fecam_is_the_mahalanobis_distance_however_the_images_arrive(covariance):
+def test_fecam_is_the_mahalanobis_distance_however_the_images_arrive(covariance, unit_length):
     features, labels = torch.rand(90, 5) + torch.rand(90, 1), torch.arange(90) // 30
-    config = setting("fecam", covariance=covariance, shrink_rest=0.1)[0]
+    config = setting("fecam", covariance=covariance, shrink_rest=0.1, unit_length=unit_length)[0]
     moments = learn_in_parts(fecam.FecamFitter, config, features, labels, [slice(0, 40), slice(40, 90)])
     x = F.normalize(features.sqrt()).double().numpy()
-    covariances, expected = [np.cov(x[labels == c].T) for c in range(3)], []
+    covariances, expected = [np.cov((x if unit_length else features.sqrt())[labels == c].T) for c in range(3)], []
     for c in range(3):
         own = covariances[c] if covariance == "class" else np.mean(covariances, 0)
         off = ~np.eye(5, dtype=bool)
-        shrunk = own + own.diagonal().mean() * np.eye(5) + 0.1 * own[off].mean() * off
-        inverse = np.linalg.inv(shrunk / np.sqrt(np.outer(shrunk.diagonal(), shrunk.diagonal())))
-        expected.append([spatial.distance.mahalanobis(row, x[labels == c].mean(0), inverse) ** 2 for row in x])
+        shrunk = own + 3 * own.diagonal().mean() * np.eye(5) + 0.1 * own[off].mean() * off
+        if covariance == "class":
+            shrunk /= np.sqrt(np.outer(shrunk.diagonal(), shrunk.diagonal()))
+        mean = x[labels == c].mean(0) if unit_length else F.normalize(features[labels == c].mean(0).sqrt(), dim=0)
+        expected.append([spatial.distance.mahalanobis(row, mean, np.linalg.inv(shrunk)) ** 2 for row in x])
     ours, expected = fecam.FecamReadout(CPU, config, moments)(features).numpy(), -np.array(expected).T
     ours, expected = ours - ours[:, :1], expected - expected[:, :1]
     np.testing.assert_allclose(ours / np.abs(ours).max(), expected / np.abs(expected).max(), atol=1e-3)
@@ -136,9 +139,29 @@ def test_fecam_is_the_mahalanobis_distance_however_the_images_arrive(covariance)
 def test_dsal_s_main_stream_is_ridge_regression_on_all_the_data():
     features, labels, config = torch.randn(120, 6), torch.arange(120) // 30, setting("dsal")[0]
     streams = learn_in_parts(dsal.DsalFitter, config, features, labels, [slice(0, 45), slice(45, 90), slice(90, 120)])
-    expanded = (F.normalize(features) @ torch.tensor(streams.expand)).relu().double().numpy()
+    expanded = (features @ torch.tensor(streams.expand)).relu().double().numpy()
     expected = Ridge(config.ridge, fit_intercept=False).fit(expanded, np.eye(4)[labels]).coef_.T
     np.testing.assert_allclose(streams.main.weight, expected, atol=1e-4)
+    assert np.abs(streams.expand).max() == pytest.approx(6**-0.5, rel=0.02)
+
+
+def test_ranpac_is_ridge_regression_on_all_the_data():
+    features, labels, config = torch.randn(120, 6), torch.arange(120) // 30, setting("ranpac")[0]
+    fitted = learn_in_parts(ranpac.RanpacFitter, config, features, labels, [slice(0, 45), slice(45, 120)])
+    expanded = (features @ torch.tensor(fitted.expand)).relu().double().numpy()
+    expected = Ridge(fitted.ridge, fit_intercept=False).fit(expanded, np.eye(4)[labels]).predict(expanded)
+    np.testing.assert_allclose(ranpac.RanpacReadout(CPU, config, fitted)(features), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("noise", [0.01, 1, 10])
+def test_ranpac_takes_the_penalty_with_the_least_held_out_error(noise):
+    x = torch.randn(50, 30).double()
+    y = x @ torch.randn(30, 2).double() + noise * torch.randn(50, 2)
+
+    def error(ridge):
+        return np.square(Ridge(ridge, fit_intercept=False).fit(x[:40], y[:40]).predict(x[40:]) - y[40:].numpy()).mean()
+
+    assert error(ranpac.choose_ridge(x, y)) == pytest.approx(min(map(error, ranpac.RIDGES)), rel=1e-3)
 
 
 def test_icarl_s_targets_and_dgr_s_weights():

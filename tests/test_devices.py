@@ -32,7 +32,7 @@ CUDA = pytest.param(
 )
 
 # First weights and the order of batches are the same on every device. A step's draws, such as dropout, are not.
-NEVER_DRAW = {"finetune", "joint", "lwf", "icarl", "fetril", "fecam", "dsal"}
+NEVER_DRAW = {"finetune", "joint", "lwf", "icarl", "fetril", "fecam", "dsal", "ranpac", "lda"}
 """These agree between devices in every task. The others' later tasks draw, or make choices that rounding can turn."""
 DRAW_FROM_THE_START = {"esgr", "dgr", "il2a"}
 COMPARABLE = [

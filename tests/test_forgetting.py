@@ -118,7 +118,7 @@ def test_fecam_s_covariances_keep_old_classes_better_than_their_means_alone(accu
 
     method = {"name": "fecam", "train": training(20)}
     whole = accuracy({"tasks": 5}, method)
-    monkeypatch.setattr(fecam, "shrunk_correlation", identity)
+    monkeypatch.setattr(fecam, "shrunk", identity)
     euclidean = accuracy({"tasks": 5}, method)
     assert whole.old > euclidean.old + 0.1
     assert whole.new > 0.55

@@ -11,10 +11,12 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from sklearn.metrics.pairwise import cosine_similarity
 
 import distcl
 from distcl.common.arrays import tensors_of
 from distcl.data.inputs import Inputs
+from distcl.data.split import Split
 from distcl.methods.evocl.individual import Individual
 from distcl.models import pretrained
 from distcl.models.backbones import Architecture, InnerInsert
@@ -36,7 +38,12 @@ def photos(trunk, tmp_path_factory):
 
 
 def test_photos_keeps_nothing_of_single_images(photos):
-    assert [array.shape for array in arrays_in(state_of(photos)["readout"])] == [(4,), (4, 64), (1, 64, 64)]
+    model = distcl.load(photos)
+    pixels = np.stack([model.frame.decode(image, "").pixels for image in IMAGES[LABELS < 4]])
+    features = Embedder(CPU, model.method.trunk).embed(Split.of(pixels)).reshape(120, -1)
+    deviations = features - np.repeat(features.reshape(4, 30, -1).mean(1), 30, 0)
+    stored = np.vstack(list(arrays_in(state_of(photos)["readout"])))
+    assert np.median(np.abs(cosine_similarity(deviations, stored)).max(1)) < 0.9
     assert len(photos.summary["accuracy_matrix"]) == 1 and not Path(photos, "cache").exists()
 
 
@@ -46,7 +53,7 @@ def test_an_update_with_known_and_new_classes_needs_no_weights_file(photos, tmp_
     second = distcl.update(photos, tmp_path / "february", out=tmp_path / "b", progress=False)
     assert second.summary["classes"] == [*photos.summary["classes"], "4", "5"]
     third = distcl.update(second, tmp_path / "february", out=tmp_path / "c", progress=False)
-    first, once, twice = (state_of(each)["readout"]["counts"].tolist() for each in (photos, second, third))
+    first, once, twice = (list(distcl.info(each)["classes"].values()) for each in (photos, second, third))
     assert np.subtract(twice, once).tolist() == [0, first[1], 0, 0, *once[4:]] and once[1] == 2 * first[1]
     assert distcl.evaluate(third, tmp_path / "february")["accuracy"] > 0.6
 
@@ -118,8 +125,6 @@ def test_evaluate_agrees_with_the_run(tmp_path):
     found = distcl.evaluate(result, "digits")
     assert found["accuracy"] == result.summary["final_accuracy"]
     assert found["per_class"]["3"]["images"] == sum(result.summary["confusion_matrix"][3])
-    with pytest.raises(distcl.InputError, match="has not learned the class 'x'"):
-        distcl.evaluate(result, write_folders(tmp_path / "other", IMAGES[:1], ["x"]))
 
 
 def exported(result, path, images, task=None):

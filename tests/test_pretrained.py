@@ -100,6 +100,26 @@ def test_a_trunk_starts_as_timm_s_own_model_and_keeps_its_statistics(trainable, 
     )
 
 
+def test_tokens_are_timm_s_own_from_three_blocks(trunk):
+    ours, images = TimmTrunk(trunk_of(*trunk, "method.features=tokens")), torch.randn(2, 3, 32, 32)
+    theirs, expected = ours.network, []
+    tokens = theirs.norm_pre(theirs._pos_embed(theirs.patch_embed(images)))
+    for depth, block in enumerate(theirs.blocks):
+        tokens = block(tokens)
+        if depth in (1, 3, 5):
+            expected += [theirs.norm(tokens)[:, 0], theirs.norm(tokens)[:, 1:].mean(1)]
+    torch.testing.assert_close(ours(images), torch.cat([nn.functional.normalize(each) for each in expected], 1))
+
+
+def test_ranpac_s_adapters_start_at_nothing_and_learn_the_first_task_alone(data, trunk, tmp_path):
+    adapted, images = [*trunk, "method.trainable=adaptformer"], torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(TimmTrunk(trunk_of(*adapted))(images), TimmTrunk(trunk_of(*trunk))(images))
+    first = run(tiny("ranpac", data), tmp_path / "a", *adapted, *SHORT)
+    trained = of_the_trunk(state_of(first)["network"])
+    assert {name.split(".")[3] for name in trained} == {"down", "up"} and trained["blocks.0.mlp.up.weight"].any()
+    assert weights(update(first, data, tmp_path / "b"))["network"] == weights(first)["network"]
+
+
 def test_an_adapter_adds_a_product_of_its_rank_to_the_weights():
     layer, images = nn.Conv2d(3, 5, 3, stride=2, padding=1), torch.randn(2, 3, 8, 8)
     add_adapters(layer, rank=2)

@@ -1,9 +1,25 @@
-"""Torch's global settings, changed for the length of a block."""
+"""What a device can do, and torch's global settings, changed for the length of a block."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+MOST_FEEDING_THREADS = 8
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def decoding_threads(device: torch.device) -> int:
+    """One core cannot decode images as fast as a GPU takes them."""
+    feeding = min(MOST_FEEDING_THREADS, os.cpu_count() or 1) if device.type == "cuda" else 1
+    return max(feeding, torch.get_num_threads())
 
 
 @contextmanager

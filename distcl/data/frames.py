@@ -2,7 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, starmap
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from distcl.data import pixels
 from distcl.data.inputs import Shape
 from distcl.data.levels import Kind, Levels, kind_of, levels_of_image
 from distcl.data.pixels import Picture
+from distcl.errors import InputError
 
 Fit = Literal["stretch", "pad", "crop"]
 
@@ -24,7 +28,7 @@ class Decoded(NamedTuple):
     pixels: np.ndarray
     """[C, H, W] of uint8."""
     digest: int
-    """Of the picture's content: the same whatever its file's name and format, and the frame's size."""
+    """Of the picture's content, whatever its file's name and format; for a large JPEG, of its reduced form."""
     lost_colour: bool
 
 
@@ -53,7 +57,7 @@ class Frame:
         channels, height, width = self.shape
         with pixels.blaming(origin):
             if self.viewed:
-                whole = pixels.as_viewed(picture, self._levels_of)
+                whole = pixels.as_viewed(picture, self._levels_of, max(DIGEST_SIDE, *self.scaled))
                 image = self._padded(pixels.in_srgb(self._fitted(whole), whole.info.get("icc_profile")))
                 lost_colour = channels == 1 and _has_colour(image)
             else:
@@ -63,6 +67,20 @@ class Frame:
                 lost_colour = channels == 1 and _has_colour(whole)
             framed = np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(height, width, channels)
             return Decoded(framed.transpose(2, 0, 1), _digest(whole), lost_colour)
+
+    def decode_each(self, named: Sequence[tuple[str, Picture]], threads: int) -> list[Decoded | InputError]:
+        """For each origin and picture, the image or why there is none."""
+
+        def attempt(origin: str, picture: Picture) -> Decoded | InputError:
+            try:
+                return self.decode(picture, origin)
+            except InputError as error:
+                return error
+
+        size = math.ceil(len(named) / threads) or 1
+        shares = [named[start : start + size] for start in range(0, len(named), size)]
+        with ThreadPoolExecutor(threads) as executor:
+            return list(chain.from_iterable(executor.map(lambda share: list(starmap(attempt, share)), shares)))
 
     def takes_as_it_is(self, images: np.ndarray) -> bool:
         """Whether `decode` would leave each of these [N, H, W, C] unchanged."""

@@ -108,11 +108,16 @@ def header_of(picture: Picture) -> Header:
         return Header(size, colour, None if deep is None else _depth(deep))
 
 
-def as_viewed(picture: Picture, levels: LevelsOf) -> Image.Image:
-    """Upright, opaque and of 8 bits. Its colours are those of its own profile, until `in_srgb`."""
+def as_viewed(picture: Picture, levels: LevelsOf, least_side: int) -> Image.Image:
+    """Upright, opaque and of 8 bits. Its colours are those of its own profile, until `in_srgb`.
+
+    A large JPEG is decoded at a half, a quarter or an eighth of its size, if both sides keep `least_side` pixels.
+    """
     if isinstance(picture, np.ndarray):
         return _opaque(of_values(picture, levels))
     with opened(picture) as stored:
+        if stored is not picture:  # the caller's own image must stay as it is
+            stored.draft(None, (least_side, least_side))
         deep = _deep_values(stored, picture)
         image = upright(stored if deep is None else of_values(deep, levels), stored)
     image = _opaque(image)

@@ -39,6 +39,8 @@ class Scenario:
     tasks: list[Task]
     validation: list[Split]
     test: list[Split]
+    held_out: list[Split]
+    """Those of the validation and test images that were taken from the data's training split."""
     limits: list[float]
     """As `Past` has them."""
     fingerprint: Fingerprint
@@ -152,6 +154,7 @@ class Plan:
             [Split.join([Split.of(sides[label][side].values, label) for label in group]) for group in self.groups]
             for side in range(3)
         )
+        held_out = [*(validation if self.shares.validation else []), *(test if self.shares.test else [])]
         first, old = (self.past.tasks, len(self.past.classes)) if self.past else (0, 0)
         indices, kind = range(first, first + self.count), self.config.kind
         if kind == "instance":
@@ -169,7 +172,8 @@ class Plan:
         tasks = [Task(*each) for each in zip(indices, classes, train)]
         outline = repr([self.classes, classes, kind])
         fingerprint = Fingerprint([images for each in sides.values() for images in each], outline)
-        return Scenario(self.classes, tasks, validation, test, limits, fingerprint, self._data_hash(sides, by_content))
+        data_hash = self._data_hash(sides, by_content)
+        return Scenario(self.classes, tasks, validation, test, held_out, limits, fingerprint, data_hash)
 
     def _hold_out(
         self, label: int, given: dict[str, Images], by_content: bool, limit: float
@@ -183,7 +187,7 @@ class Plan:
             rows = holdouts.by_position(len(pool.values), shares, self.seed, self.classes[label])
             limit = limit if self.data.named else 0.0
         held_out = [given.get(split) or pool.take(getattr(rows, split)) for split in ("validation", "test")]
-        return [pool.take(rows.train), *held_out], limit
+        return [pool.take(rows.train), *held_out], 0.0 if self.data.learn_held_out else limit
 
     def _log(self, sides: dict[int, list[Images]]) -> None:
         train, validation, test = (np.concatenate([each[side].digests for each in sides.values()]) for side in range(3))

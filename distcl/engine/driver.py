@@ -9,11 +9,13 @@ import numpy as np
 from distcl.data.classes import some_of
 from distcl.data.scenarios import Scenario
 from distcl.data.split import Split, Task
+from distcl.engine.changes import changes
 from distcl.engine.evaluation import Evaluator
 from distcl.engine.recorder import Recorder
 from distcl.methods.base import AnyMethod, create_method
 from distcl.runtime.pool import Pool
 from distcl.settings.config import Config
+from distcl.store.migrations import Summary
 from distcl.training.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -45,17 +47,36 @@ class Driver:
     def learn(self, task: Task, work: Workspace) -> None:
         names = [self.scenario.classes[label] for label in np.unique(task.train.labels)]
         log.info("task %d: %d images of %s", task.index, len(task.train), some_of(names))
+        labels = task.train.labels
         if self.config.method.sees_old_data:
             so_far = Split.join([earlier.train for earlier in self.scenario.tasks[: task.index + 1]])
             task = dataclasses.replace(task, train=so_far)
+        before = self.evaluator.before_task(self.method, task)
         self.method.learn(task, work)
         self.method.tasks.append(task.classes)
 
         model = self.method.model
         if self.config.method.is_own:  # it is tested as `load` will rebuild it, whatever it changes in place
             self.method = create_method(self.config.method, self.method.inputs, self.pool, model, self.method.tasks)
-        result = self.evaluator.after_task(self.method, work)
-        self.recorder.finish_task(task, model, result)
+        result = self.evaluator.after_task(self.method, work, before)
+        self.recorder.finish_task(task, labels, model, result)
+
+    def learn_held_out(self, figures: Summary) -> None:
+        """They have given the run's `figures`, and now become more images of known classes."""
+        images, classes = Split.join(self.scenario.held_out), len(self.scenario.classes)
+        log.info("learning the %d held-out images too", len(images))
+        task = Task(len(self.method.tasks), range(classes, classes), images)
+        self.method.learn(task, self.recorder.workspace(task.index))
+        self.recorder.finish_held_out(images.labels, self.method.model, figures | self.description())
+
+    def description(self) -> Summary:
+        """What the summary says of the model as it stands."""
+        last = self.recorder.state.history[-1]
+        return {
+            **self.method.costs,
+            "calibrated": bool(self.method.estimates or last.calibration),
+            "changes": last.before_update and changes(last.before_update, self.method, self.scenario.classes),
+        }
 
     def _stored_method(self) -> AnyMethod:
         state = self.recorder.state

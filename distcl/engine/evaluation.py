@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from distcl.common.calibration import Calibration
 from distcl.data.scenarios import Scenario
-from distcl.data.split import Split
+from distcl.data.split import Split, Task
+from distcl.engine.changes import before_update
 from distcl.engine.metrics import accuracy, accuracy_figures, class_figures, difference, tally
 from distcl.methods.base import AnyMethod
 from distcl.reporting.wording import percent
 from distcl.settings import ScenarioConfig
 from distcl.store.migrations import Summary
-from distcl.store.state import Tally, TaskResult
+from distcl.store.state import BeforeUpdate, Tally, TaskResult
 from distcl.training.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ MOST_SCORES = 2**23
 """Images × classes in one call."""
 MOST_SHARDS = 16
 """Classified at a time, so that no more of them are ever decoded."""
+CALIBRATION_SCORES, LEAST_CALIBRATION_IMAGES = 2**20, 1024
+"""Images × classes that calibrate the model, unless that leaves too few images."""
 DENSE_CLASSES = 200
 """With more, a full confusion matrix would be nearly all zeros."""
 
@@ -36,15 +40,20 @@ class HeldOut:
     def __init__(self, name: str, splits: Sequence[Split], classes: int) -> None:
         self.name, self.splits, self.most = name, splits, max(1, MOST_SCORES // classes)
         self._batches: dict[range, list[Split]] = {}
+        self.stride = 1 + sum(map(len, splits)) // max(LEAST_CALIBRATION_IMAGES, CALIBRATION_SCORES // classes)
+        self.sample: list[tuple[np.ndarray, np.ndarray]] = []
+        """The logits and the labels of every `stride`th image, in the latest `answers`."""
 
     def answers(self, method: AnyMethod, first: int, task_ids: bool) -> Answers:
         """`first`: the index of the first task at hand."""
         splits = self.splits[: len(method.tasks) - first]
-        predicted = [np.empty(0, np.int64)]
+        predicted, self.sample = [np.empty(0, np.int64)], []
         for tasks in self._runs(len(splits), task_ids):
             task = first + tasks.start if task_ids else None
             for batch in self._batches_of(tasks):
-                predicted.append(method.predict(batch, task).argmax(1))
+                logits = method.predict(batch, task)
+                predicted.append(logits.argmax(1))
+                self.sample.append((logits[:: self.stride].copy(), batch.labels[:: self.stride]))
                 batch.forget_pixels()
         ends = np.cumsum([len(split) for split in splits])
         return list(zip((split.labels for split in splits), np.split(np.concatenate(predicted), ends[:-1])))
@@ -70,8 +79,9 @@ class HeldOut:
 
 
 class Evaluator:
-    def __init__(self, scenario: Scenario, config: ScenarioConfig) -> None:
-        self.config, self.classes = config, len(scenario.classes)
+    def __init__(self, scenario: Scenario, config: ScenarioConfig, inherited: list[TaskResult]) -> None:
+        self.config, self.names, self.classes = config, scenario.classes, len(scenario.classes)
+        self.earlier_calibration = inherited[-1].calibration if inherited else None
         self.inherited = scenario.tasks[0].index
         """Tasks that came from the run that was updated, and whose data is gone."""
         self.test = HeldOut("test", scenario.test, self.classes)
@@ -80,7 +90,10 @@ class Evaluator:
         self.latest: Answers | None = None
         """On the test images."""
 
-    def after_task(self, method: AnyMethod, work: Workspace) -> TaskResult:
+    def before_task(self, method: AnyMethod, task: Task) -> BeforeUpdate | None:
+        return before_update(method, task, self.names, self.config.task_ids) if self.inherited else None
+
+    def after_task(self, method: AnyMethod, work: Workspace, before: BeforeUpdate | None) -> TaskResult:
         """An `instance` run also begins and ends with its accuracy on the first task's training images."""
         self.latest = self._answers(method, self.test)
         test, validation = self._tallies(self.latest), self._tallies(self._answers(method, self.validation))
@@ -96,7 +109,8 @@ class Evaluator:
             shown.append(percent(accuracy(*(each for each in tallies if each is not None))))
         covered = "on the new data" if self.inherited else "so far"
         log.info("task %d: accuracy %s is %s (test), %s (validation)", work.task, covered, *shown)
-        return TaskResult(test, validation, base, work.metrics())
+        calibration = self._calibration() if len(method.tasks) == self.config.tasks else None
+        return TaskResult(test, validation, base, work.metrics(), calibration, before)
 
     def figures(self, method: AnyMethod, results: list[TaskResult]) -> Summary:
         """`results`: what `after_task` found each time."""
@@ -109,8 +123,6 @@ class Evaluator:
             **class_figures(history),
             "task_aware_accuracy": None,
             "validation": accuracy_figures([result.validation for result in results]),
-            "parameters": method.parameters,
-            "stored_bytes": method.stored_bytes,
         }
         if self.config.kind == "instance":
             for figures in (summary, summary["validation"]):
@@ -121,6 +133,13 @@ class Evaluator:
             aware = history[-1] if self.config.task_ids else self._tallies(self.test.answers(method, 0, task_ids=True))
             summary["task_aware_accuracy"] = accuracy(*aware)
         return summary | self._confusion(method)
+
+    def _calibration(self) -> Calibration | None:
+        if not self.validation.sample:
+            return self.earlier_calibration
+        logits, labels = map(np.concatenate, zip(*self.validation.sample))
+        fitted = Calibration.fit(logits, labels, sum(map(len, self.validation.splits)))
+        return self.earlier_calibration.joined(fitted) if self.earlier_calibration else fitted
 
     def _confusion(self, method: AnyMethod) -> dict[str, list[list[int]] | None]:
         """The cells that are not zero, as [true class, predicted class, images], and the matrix if it is small."""

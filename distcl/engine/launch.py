@@ -12,7 +12,7 @@ from distcl.data.scenarios import Scenario
 from distcl.engine.driver import Driver
 from distcl.engine.evaluation import Evaluator
 from distcl.engine.reading import read_on_workers
-from distcl.engine.recorder import Recorder
+from distcl.engine.recorder import Recorder, finish_run
 from distcl.engine.setup import Setup, other_data, set_up
 from distcl.errors import InputError
 from distcl.methods.base import create_method
@@ -35,6 +35,8 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> Summary:
     with threads(1):  # more would compete with local workers, and results would depend on the machine
         checkpoints = Checkpoints(folder)
         stored = folder.starting_state(checkpoints, config)
+        if stored and stored.summary:
+            return finish_run(checkpoints, config, stored, stored.summary, pictures={})
         setup = set_up(config, stored)
         _check_memory(config, setup, computes_here(config.cluster, address))
 
@@ -51,11 +53,14 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> Summary:
             state = _state_with_data(stored, setup, scenario)
             state = state.noting(seconds=state.record.seconds + time.monotonic() - started)
             recorder = Recorder(config, scenario, state, folder, checkpoints, pool)
-            evaluator = Evaluator(scenario, config.scenario)
+            evaluator = Evaluator(scenario, config.scenario, state.inherited)
             driver = Driver(config, scenario, pool, recorder, evaluator)
             with recorder.recording():
                 driver.run()
-            return recorder.finish(evaluator.figures(driver.method, recorder.state.history), driver.method.pictures())
+                figures = evaluator.figures(driver.method, recorder.state.history)
+                if config.data.learn_held_out and any(scenario.held_out):
+                    driver.learn_held_out(figures)
+            return recorder.finish(figures | driver.description(), driver.method.pictures())
 
 
 def _check_memory(config: Config, setup: Setup, on_this_machine: bool) -> None:

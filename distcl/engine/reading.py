@@ -4,12 +4,12 @@ import hashlib
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 import torch
 
+from distcl.common.torch_settings import decoding_threads
 from distcl.data.encoded import Encoded
 from distcl.data.frames import Decoded, Frame
 from distcl.data.images import Images, Selection, decode_all
@@ -35,17 +35,17 @@ Shard = dict[str, Picture]
 
 class Reader:
     def __init__(self, device: torch.device, frame: Frame, keep_colour: bool, trunk: Trunk | None) -> None:
-        self.frame, self.keep_colour = frame, keep_colour
+        self.frame, self.keep_colour, self.threads = frame, keep_colour, decoding_threads(device)
         self.embedder = Embedder(device, trunk) if trunk else None
 
     def read(self, shard: Shard) -> dict[str, Found]:
         """It leaves out the images that cannot be learned."""
-        decoded: dict[str, Decoded] = {}
-        for key, picture in shard.items():
-            with suppress(InputError):
-                image = self.frame.decode(picture, "")
-                if not (image.lost_colour and self.keep_colour):
-                    decoded[key] = image
+        attempts = self.frame.decode_each(list(shard.items()), self.threads)
+        decoded = {
+            key: image
+            for key, image in zip(shard, attempts)
+            if isinstance(image, Decoded) and not (image.lost_colour and self.keep_colour)
+        }
         features = np.empty((len(decoded), 0), np.float32)
         if self.embedder and decoded:
             features = self.embedder.embed(Split.of(np.stack([image.pixels for image in decoded.values()])))

@@ -68,15 +68,24 @@ class Recorder:
         self.workspaces[task] = work
         return work
 
-    def finish_task(self, task: Task, model: dict[str, object], result: TaskResult) -> None:
+    def finish_task(self, task: Task, labels: np.ndarray, model: dict[str, object], result: TaskResult) -> None:
+        """`labels`: of the images that were new in it."""
         if self.config.tensorboard:
             write_tensorboard(self.folder, task.index, result.metrics)
         unfinished = {index: each for index, each in self.state.unfinished.items() if index > task.index}
         state = dataclasses.replace(
             self.state, model=model, unfinished=unfinished, results=[*self.state.results, result]
         )
-        self.state = state.noting(tasks=[*state.record.tasks, (task.classes.start, task.classes.stop)])
+        tasks = [*state.record.tasks, (task.classes.start, task.classes.stop)]
+        self.state = state.noting(tasks=tasks, counts=state.record.counts_with(labels))
         del self.workspaces[task.index]
+        self.checkpoint()
+
+    def finish_held_out(self, labels: np.ndarray, model: dict[str, object], figures: Summary) -> None:
+        """The figures can no longer be measured, so they are stored with the model."""
+        state = dataclasses.replace(self.state, model=model, summary=self.summary(figures))
+        self.state = state.noting(counts=state.record.counts_with(labels))
+        self.workspaces.clear()
         self.checkpoint()
 
     def checkpoint(self) -> None:
@@ -87,22 +96,19 @@ class Recorder:
         self.writer.start(state.noting(seconds=self._seconds(), timeline=self._timeline()).parts(self.config))
         self._saved_at = time.monotonic()
 
-    def finish(self, figures: Summary, pictures: dict[str, np.ndarray]) -> Summary:
-        summary = {
+    def summary(self, figures: Summary) -> Summary:
+        return {
             "format": FORMAT,
             "method": self.config.method.name,
             "classes": self.scenario.classes,
             "data_hash": self.scenario.data_hash,
-            "model_hash": self.checkpoints.hash_of(MODEL),
             "seconds": round(self._seconds(), 1),
             **figures,
         }
-        # The difference between two models, like the cache, can give away a single image's feature.
-        self.checkpoints.prune()
-        self.folder.delete(self.folder.cache_name)
-        metrics = [[task, *metric] for task, result in enumerate(self.state.history) for metric in result.metrics]
-        write_results(self.folder, self.config, summary, metrics, self._timeline(), pictures)
-        return summary
+
+    def finish(self, figures: Summary, pictures: dict[str, np.ndarray]) -> Summary:
+        state = self.state.noting(timeline=self._timeline())
+        return finish_run(self.checkpoints, self.config, state, state.summary or self.summary(figures), pictures)
 
     def _checkpoint_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= self.config.cluster.checkpoint_seconds:
@@ -119,3 +125,16 @@ class Recorder:
         spans = self.pool.scheduler.timeline.spans
         later = [Span(each.worker, each.work, each.start - self._started, each.stop - self._started) for each in spans]
         return [(span.worker, span.work, span.start, span.stop) for span in coarsened(earlier + later)]
+
+
+def finish_run(
+    checkpoints: Checkpoints, config: Config, state: RunState, summary: Summary, pictures: dict[str, np.ndarray]
+) -> Summary:
+    """Writes the results of the `state`, which the last checkpoint holds."""
+    folder, summary = checkpoints.folder, summary | {"model_hash": checkpoints.hash_of(MODEL)}
+    # The difference between two models, like the cache, can give away a single image's feature.
+    checkpoints.prune()
+    folder.delete(folder.cache_name)
+    metrics = [[task, *metric] for task, result in enumerate(state.history) for metric in result.metrics]
+    write_results(folder, config, summary, metrics, state.record.timeline, pictures)
+    return summary

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from distcl.data.frames import Frame
 from distcl.inference.model import Model
+from distcl.inference.prediction import Question
 from distcl.methods.shared.predictor import Ensemble
 from distcl.models.embedder import embedding_network
 
@@ -23,17 +24,17 @@ class Whole(nn.Module):
 
     def __init__(self, model: Model, task: int | None, classes: range) -> None:
         super().__init__()
-        self.distortion, self.classes = model.distortion(task), classes
+        self.distortion, self.classes, self.temperature = model.distortion(task), classes, model.temperature
         self.trunk = embedding_network(model.embedding_trunk) if model.embedding_trunk else nn.Identity()
         self.network = Ensemble(model.method.predictor(task))
 
     def forward(self, framed: Tensor) -> Tensor:
         logits = self.network(self.trunk(self.distortion(framed.round().clamp(0, 255)) / 255))
-        return logits[:, self.classes.start : self.classes.stop].softmax(1)
+        return (logits[:, self.classes.start : self.classes.stop] / self.temperature).softmax(1)
 
 
 def to_onnx(model: Model, task: int | None) -> bytes:
-    model.check_task(task)
+    model.check(Question(task))
     classes = range(len(model.classes)) if task is None else model.method.tasks[task]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

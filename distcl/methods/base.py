@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from distcl.common import memory
+from distcl.common.calibration import Estimates
 from distcl.common.plugins import import_own
 from distcl.data.inputs import Inputs
 from distcl.data.split import Split, Task
@@ -70,12 +71,24 @@ class Method(ABC, Generic[ConfigT]):
         """Grids for the run folder and the report: uint8 [classes, examples, C, H, W], by name."""
         return {}
 
+    @property
+    def estimates(self) -> Estimates | None:
+        """How it would do on new images, if its statistics can tell."""
+        return None
+
+    def regroup(self, groups: list[list[int]]) -> str | None:
+        """Makes one class of each group of classes, and drops those in none. It says where these leave a trace."""
+        raise InputError(
+            f"{self.config.name} holds what it knows of all classes in shared weights, so it can rename a class but "
+            "neither remove nor merge one. `lda`, the method of `photos`, can"
+        )
+
     def predict(self, images: Split, task: int | None = None) -> np.ndarray:
-        """Probabilities [N, classes seen]; with a task, only its classes have any."""
-        logits = torch.tensor(self.scores(images, task))
+        """Logits [N, classes seen]; with a task, the other tasks' classes have −∞."""
+        logits = np.array(self.scores(images, task), np.float32)
         if task is not None:
-            logits[:, : self.tasks[task].start] = logits[:, self.tasks[task].stop :] = -torch.inf
-        return logits.softmax(1).numpy()
+            logits[:, : self.tasks[task].start] = logits[:, self.tasks[task].stop :] = -np.inf
+        return logits
 
     def check_memory(self, classes: int, images: int, on_this_machine: bool, new_classes: int | None = None) -> None:
         """Raises `InputError` if the settings cannot fit in memory, before anything is allocated.
@@ -105,6 +118,10 @@ class Method(ABC, Generic[ConfigT]):
     def stored_bytes(self) -> int:
         kept = [value for name, value in self.state.items() if not name.startswith("network")]
         return sum(array.nbytes for array in arrays_in(kept))
+
+    @property
+    def costs(self) -> dict[str, int]:
+        return {"parameters": self.parameters, "stored_bytes": self.stored_bytes}
 
 
 class NetworkMethod(Method[NetworkConfigT]):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from distcl.common.torch_settings import has_bfloat16
 from distcl.data.split import Split
 from distcl.models.backbones import Standardise, trunk_module
 from distcl.models.classifier import infer, place
@@ -21,7 +22,11 @@ class Embedder:
 
     def __init__(self, device: torch.device, trunk: Trunk) -> None:
         self.device, self.network = device, place(embedding_network(trunk), device)
+        self.half = trunk.bfloat16 and has_bfloat16(device)
+        for layer in self.network.modules() if self.half else ():
+            if isinstance(layer, nn.Linear):
+                layer.bfloat16()  # once, where autocast would do it in every call
 
     def embed(self, images: Split) -> np.ndarray:
-        with FastLinearLayers():
-            return infer(self.network, images.images, self.device).cpu().numpy()
+        with torch.autocast(self.device.type, torch.bfloat16) if self.half else FastLinearLayers():
+            return infer(self.network, images.images, self.device).float().cpu().numpy()

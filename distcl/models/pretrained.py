@@ -8,10 +8,12 @@ import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from distcl.common.arrays import CPU, Weights, read_only_tensor, weights_of
 from distcl.data.frames import Fit, Frame
 from distcl.errors import InputError, suggest
+from distcl.models.adaptformer import add_adaptformer
 from distcl.models.low_rank import add_adapters
 from distcl.models.trunk import Trunk, TrunkModule
 from distcl.settings import DataConfig, NetworkConfig, TrunkConfig
@@ -20,6 +22,8 @@ FITS: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
 """By timm's `crop_mode`."""
 LR_FACTORS = {"all": 0.01, "last": 0.1, "lora": 1.0}
 """By what learns. At the rate that suits new weights, a pretrained model's first layers soon lose what they know."""
+TOKEN_BLOCKS = slice(-1, -6, -2)
+"""The last, third last and fifth last."""
 
 
 def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Trunk, Frame]:
@@ -33,17 +37,27 @@ def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Trunk, Frame]:
         frame = frame_for(known, data)
         options: dict[str, Any] = {"img_size": _sides(frame)} if known.fixed_input_size else {}
         overlay = {"file": file, "custom_load": False} if file else None
-        network = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **options)
+        network: Any = timm.create_model(
+            name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **options
+        )
     except Exception as error:  # timm, the hub's client and each file format have their own
         reason = (str(error).strip() or repr(error)).splitlines()[0][:300]
         hint = "" if file else "\nTo work offline, give its weights as method.pretrained_file."
         raise InputError(f"could not load the weights of {name}: {reason}{hint}") from None
-    trainable, lora_rank = [], 0
+    trainable, lora_rank, adaptformer = [], 0, False
     if isinstance(config, NetworkConfig):
         if config.inserts:
             _check_insertion(network, config)
         trainable = _trainable_weights(network, config)
         lora_rank = config.lora_rank if config.trainable == "lora" else 0
+        adaptformer = config.trainable == "adaptformer"
+    is_vit = type(network) is timm.models.VisionTransformer
+    if adaptformer and not (is_vit and type(network.blocks[0]) is timm.models.vision_transformer.Block):
+        raise InputError(f"method.trainable: adaptformer needs a plain ViT, which {name} is not")
+    token_blocks, features = [], getattr(network, "head_hidden_size", network.num_features)
+    if config.features == "tokens" and is_vit and network.cls_token is not None and not config.inserts:
+        token_blocks = sorted(range(len(network.blocks))[TOKEN_BLOCKS])
+        features = 2 * len(token_blocks) * network.embed_dim
     trunk = Trunk(
         name=name,
         options=options,
@@ -51,9 +65,12 @@ def fetch(config: TrunkConfig, data: DataConfig) -> tuple[Trunk, Frame]:
         mean=list(known.mean),
         std=list(known.std),
         insert=config.inserts,
-        features=getattr(network, "head_hidden_size", network.num_features),  # type: ignore[arg-type]
+        features=features,
         trainable=trainable,
         lora_rank=lora_rank,
+        adaptformer=adaptformer,
+        token_blocks=token_blocks,
+        bfloat16=config.bfloat16,
     )
     return trunk, frame
 
@@ -111,16 +128,24 @@ class TimmTrunk(TrunkModule):
         _hide_frozen_weights(network, set(trunk.trainable))
         if trunk.lora_rank:
             add_adapters(network, trunk.lora_rank)
+        if trunk.adaptformer:
+            add_adaptformer(network.blocks, network.embed_dim)
         if trunk.insert:
             network.blocks[-1].mlp, network.norm = _Nothing(), nn.Identity()
-        self.network = network
+        self.network, self.token_blocks = network, trunk.token_blocks
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images)
+        if not self.token_blocks:
+            return self.network(images)
+        blocks = self.network.forward_intermediates(
+            images, self.token_blocks, return_prefix_tokens=True, norm=True, output_fmt="NLC", intermediates_only=True
+        )
+        parts = [part.float() for patches, prefix in blocks for part in (prefix[:, 0], patches.mean(1))]
+        return torch.cat([F.normalize(part) for part in parts], 1)
 
 
 def _hide_frozen_weights(network: nn.Module, trainable: set[str]) -> None:

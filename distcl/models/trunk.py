@@ -23,10 +23,14 @@ class Trunk(Bulky):
     features: int
     trainable: list[str] = field(default_factory=list)
     lora_rank: int = 0
+    adaptformer: bool = False
+    token_blocks: list[int] = field(default_factory=list)
+    """Those whose class token and mean patch token are the features. With none, its pooled output is."""
+    bfloat16: bool = False
 
     @property
     def learns(self) -> bool:
-        return bool(self.trainable or self.lora_rank)
+        return bool(self.trainable or self.lora_rank or self.adaptformer)
 
     @property
     def frozen_weights(self) -> Weights:

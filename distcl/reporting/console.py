@@ -18,7 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
-from distcl.reporting import wording
+from distcl.reporting import assessment, wording
 from distcl.reporting.compare import HEADINGS, Comparison
 
 LINE_SECONDS = 15
@@ -103,9 +103,9 @@ def logging_to(file: Path) -> Iterator[None]:
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
+def showing_progress(bars: bool = True) -> Iterator[None]:
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not (bars and console.is_terminal):
         with _handling(_plain(logging.StreamHandler(), "%H:%M:%S")):
             yield
         return
@@ -115,8 +115,8 @@ def showing_progress() -> Iterator[None]:
         MofNCompleteColumn(),
         TextColumn("{task.fields[left]}"),
     )
-    bars = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
-    with bars, _handling(_Bars(bars)):
+    progress = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
+    with progress, _handling(_Bars(progress)):
         yield
 
 
@@ -130,9 +130,31 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_summary(summary: dict[str, Any], folder: str) -> None:
+    for headings, rows in wording.changes(summary):
+        print_table(headings, rows)
+        print()
     print_table([summary["method"], "Test", "Validation"], wording.figures(summary))
     _, meaning = wording.headline(summary)
     print("", meaning, wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")
+
+
+def print_assessment(found: dict[str, Any]) -> None:
+    for table in assessment.tables(found):
+        print_table(table.headings, table.rows)
+        print()
+    print(*assessment.verdict(found), sep="\n")
+
+
+def print_info(info: dict[str, Any]) -> None:
+    print_table(
+        ["Class", "Images"], [[name, "–" if count is None else f"{count:,}"] for name, count in info["classes"].items()]
+    )
+    print()
+    for key, value in info.items():
+        shown = (
+            len(value) if key == "classes" else {True: "yes", False: "no"}[value] if isinstance(value, bool) else value
+        )
+        print(f"{key.replace('_', ' ').capitalize()}: {shown or '–'}")
 
 
 def print_comparison(comparison: Comparison) -> None:

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import pyarrow.parquet as pq
 
 from distcl.errors import DistclError, InputError
 from distcl.store.disk import write_whole
+
+Cell = str | float
 
 PREDICTIONS = pa.schema({"input": pa.string(), "label": pa.string(), "confidence": pa.float64()})
 
@@ -36,15 +39,31 @@ def parquet_bytes(records: list[dict[str, Any]], schema: pa.Schema | None = None
     return sink.getvalue()
 
 
-def render_predictions(rows: Sequence[tuple[str, str, float]], suffix: str) -> bytes:
-    if suffix.lower() == ".parquet":
-        named = ((name.encode(errors="backslashreplace").decode(), *rest) for name, *rest in rows)  # Parquet is UTF-8
-        return parquet_bytes([dict(zip(PREDICTIONS.names, row)) for row in named], PREDICTIONS)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(PREDICTIONS.names)
-    writer.writerows((as_text(name), as_text(label), f"{confidence:.4f}") for name, label, confidence in rows)
-    return text.getvalue().encode(errors="surrogateescape")
+def csv_lines(rows: Iterable[Iterable[Cell]]) -> Iterator[bytes]:
+    for row in rows:
+        cells = (
+            as_text(cell) if isinstance(cell, str) else f"{cell:.4f}" if isinstance(cell, float) else cell
+            for cell in row
+        )
+        line = io.StringIO()
+        csv.writer(line, lineterminator="\n").writerow(cells)
+        yield line.getvalue().encode(errors="surrogateescape")
+
+
+def prediction_lines(rows: Iterable[Mapping[str, Cell]]) -> Iterator[bytes]:
+    """As CSV, a line at a time. The first row gives the header."""
+    rows = iter(rows)
+    first = next(rows, None)
+    if first is None:
+        return csv_lines([PREDICTIONS.names])
+    return csv_lines(chain([first.keys()], (row.values() for row in chain([first], rows))))
+
+
+def render_predictions(rows: Iterable[Mapping[str, Cell]], suffix: str) -> bytes:
+    if suffix.lower() != ".parquet":
+        return b"".join(prediction_lines(rows))
+    named = [{**row, "input": str(row["input"]).encode(errors="backslashreplace").decode()} for row in rows]  # UTF-8
+    return parquet_bytes(named, None if named else PREDICTIONS)
 
 
 def as_text(cell: str) -> str:

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: one about a run, and one that compares runs."""
+"""Self-contained HTML pages: about a run, a comparison of runs, or an evaluation."""
 
 import base64
 import io
@@ -62,8 +62,8 @@ def _large_confusion(summary: dict[str, Any]) -> dict[str, Any]:
     return {"picture": grid_png(colours[None, None]), "mistakes": mistakes}
 
 
-def _data_uri(content: str | bytes) -> str:
-    kind, raw = ("svg+xml", content.encode()) if isinstance(content, str) else ("png", content)
+def _data_uri(content: str | bytes, binary_kind: str = "png") -> str:
+    kind, raw = ("svg+xml", content.encode()) if isinstance(content, str) else (binary_kind, content)
     return f"data:image/{kind};base64,{base64.b64encode(raw).decode()}"
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from distcl.reporting.outputs import parquet_bytes
 from distcl.reporting.page import grid_png, run_page
 from distcl.settings.config import Config
-from distcl.store.run_folder import RunFolder
+from distcl.store.folder import Folder
 
 METRICS = pa.schema(
     {"task": pa.int32(), "unit": pa.string(), "name": pa.string(), "step": pa.int64(), "value": pa.float64()}
@@ -20,7 +20,7 @@ Rows = Sequence[Sequence[Any]]
 
 
 def write_results(
-    folder: RunFolder,
+    folder: Folder,
     config: Config,
     summary: dict[str, Any],
     metrics: Rows,
@@ -35,7 +35,7 @@ def write_results(
     folder.write_json("summary.json", summary)  # last: it marks the run as finished
 
 
-def write_tensorboard(folder: RunFolder, task: int, metrics: Rows) -> None:
+def write_tensorboard(folder: Folder, task: int, metrics: Rows) -> None:
     """Curves go under their task; what has one value a task is drawn over the tasks."""
     from torch.utils.tensorboard import SummaryWriter
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+NOTICEABLE_LOSS = 0.03
+
 
 def percent(fraction: float | None) -> str:
     return "–" if fraction is None else f"{100 * fraction:.1f}%"
@@ -25,6 +27,8 @@ def images(summary: dict[str, Any]) -> str:
 
 def headline(summary: dict[str, Any]) -> tuple[str, str]:
     """A run's one figure, with what it covers, and what that means."""
+    if summary.get("edited") and not summary["test_images"]:
+        return "edited", "The classes have been edited since it was measured; `distcl evaluate` measures it again."
     if not summary["test_images"]:
         return "no test images", (
             "No image was held out for the test, so there is no accuracy to give; `distcl evaluate` measures it."
@@ -46,6 +50,28 @@ def figures(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     if summary["inherited_tasks"]:  # no other figure can cover the earlier data
         rows = {"Accuracy on the newest task": [each["accuracy_matrix"][-1][-1] for each in both]}
     return [(name, percent(test), percent(validation)) for name, (test, validation) in rows.items()]
+
+
+def changes(summary: dict[str, Any]) -> list[tuple[list[str], list[list[str]]]]:
+    """What an update did, as tables: their headings and their rows."""
+    if not summary["changes"]:
+        return []
+    tables = [
+        (["New class", "Most like", "Taken for it"], _new_classes(summary["changes"]["new_classes"])),
+        (["Old class", "Expected loss, in points"], _losses(summary["changes"]["expected_loss"])),
+    ]
+    return [(headings, rows) for headings, rows in tables if rows]
+
+
+def _new_classes(classes: list[dict[str, Any]]) -> list[list[str]]:
+    found = sorted(classes, key=lambda each: -(each["share"] or 0))
+    return [[each["name"], each["resembles"] or "–", percent(each["share"])] for each in found]
+
+
+def _losses(losses: dict[str, float]) -> list[list[str]]:
+    rows = [(name, loss) for name, loss in sorted(losses.items(), key=lambda item: -item[1]) if loss >= NOTICEABLE_LOSS]
+    overall = [("All old classes", sum(losses.values()) / len(losses))] if losses else []
+    return [[name, f"{100 * loss:z.1f}"] for name, loss in rows + overall]
 
 
 def markdown_table(headings: list[str], rows: list[list[str]]) -> str:

@@ -135,6 +135,8 @@ def _resolve(tree: dict[str, Any], imports: bool) -> Config:
         raise InputError(f"scenario.kind: {name} cannot learn '{config.scenario.kind}'; choose from {kinds}")
     if method.learns_from_features and config.scenario.kind in ("permuted", "rotated"):
         raise InputError(f"scenario.kind: '{config.scenario.kind}' needs pixels, not a frozen model's features")
+    if config.data.learn_held_out and not method.adds_up:
+        config = config.model_copy(update={"data": config.data.model_copy(update={"learn_held_out": False})})
     if not config.data.named:
         config = config.model_copy(
             update={"data": config.data.model_copy(update={"source": locate(config.data.source)})}

@@ -34,6 +34,8 @@ class MethodConfig(Section):
     revisits: ClassVar[bool] = False
     """Whether a task may bring new classes and more images of known ones together."""
     sees_old_data: ClassVar[bool] = False
+    adds_up: ClassVar[bool] = False
+    """Whether it learns by adding to statistics, so that more images of a class never cost it another."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """Keys that shape what is stored, and so cannot change in an update."""
     shortcuts: ClassVar[tuple[str, ...]] = ()
@@ -74,12 +76,16 @@ class UnreadConfig(MethodConfig, extra="allow"):
 class TrunkConfig(MethodConfig):
     """A method that can start from a pretrained network, its trunk."""
 
-    fixed: ClassVar[tuple[str, ...]] = ("pretrained", "pretrained_file")
+    fixed: ClassVar[tuple[str, ...]] = ("pretrained", "pretrained_file", "features", "bfloat16")
 
     pretrained: str = ""
     """A timm model to start from, at `data.image_size` or its own size."""
     pretrained_file: str = ""
     """Its weights, from a local file in place of a download."""
+    features: Literal["pooled", "tokens"] = "pooled"
+    """[What the model gives](pretrained.md#features): its usual output or, of a ViT, tokens from several blocks."""
+    bfloat16: bool = True
+    """Where its features are computed once, do that in bfloat16 on GPUs and CPUs that have it."""
 
     @property
     def learns_from_features(self) -> bool:
@@ -115,7 +121,7 @@ class NetworkConfig(TrunkConfig):
     """Hidden sizes (`mlp`) or channels of each stage; empty takes the backbone's usual ones."""
     latent: PositiveInt = 64
     """Size of a feature vector."""
-    trainable: Literal["none", "all", "last", "lora"] = "none"
+    trainable: Literal["none", "all", "last", "lora", "adaptformer"] = "none"
     """[What learns](pretrained.md) of a `pretrained` model. Unless that is `none`, it takes the backbone's place."""
     last_blocks: PositiveInt = 2
     """How many blocks learn with `trainable: last`."""

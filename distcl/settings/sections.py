@@ -72,6 +72,8 @@ class DataConfig(Section):
     """Share of the images that is held out for the test, where the data has no test split."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Share of the other images that is held out for validation, where the data has no such split."""
+    learn_held_out: bool = False
+    """Learn the images that `test` and `validation` held out, once they have measured the model, if the method can."""
     image_size: Literal["auto"] | Annotated[int, Field(ge=4, le=1024)] = "auto"
     """Side to which images are scaled; `auto` keeps a common size up to 224, else takes 64."""
     fit: Literal["auto", "stretch", "pad", "crop"] = "auto"

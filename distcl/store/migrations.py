@@ -20,6 +20,12 @@ UNKNOWN = "unknown"
 """Stands for a fingerprint that can no longer be computed."""
 OF_PIXELS = "pixels:"
 """Marks a fingerprint that was taken of the decoded pixels, and not of the images' digests."""
+AS_IN_FORMAT_1: dict[str, dict[str, object]] = {
+    "evocl": {"selection": "truncation"},
+    "fecam": {"unit_length": True, "correlate_common": True},
+    "dsal": {"unit_length": True},
+}
+"""By method: the keys that have been added, with the values at which it computes as it did."""
 
 Parts = dict[str, Tree]
 Summary = dict[str, Any]
@@ -42,9 +48,10 @@ def is_same_data(stored: str | None, at_hand: "Fingerprint") -> bool:
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """A stored config has every key that its release knew, so a missing key shows that it is older."""
     method = config.get("method")
-    if isinstance(method, dict) and method.get("name") == "evocl":
-        return config | {"method": {"selection": "truncation"} | method}
-    return config
+    if not isinstance(method, dict) or ":" in str(method.get("name")):
+        return config
+    missing = {"bfloat16": False} if method.get("pretrained") else {}
+    return config | {"method": missing | AS_IN_FORMAT_1.get(str(method.get("name")), {}) | method}
 
 
 def upgrade_summary(summary: Summary) -> Summary:
@@ -80,6 +87,7 @@ def _checkpoint_from_1(parts: Parts, folder: Folder) -> Parts:
     # Any image of a user's own may have been learned, so an update can hold none of these classes' out.
     named = config["data"]["source"] in DATA_SETS and not run["past"]
     run["limits"] = [float(named)] * len(run["classes"])
+    run["counts"] = [None] * len(run["classes"])
     if past := run["past"]:
         run["past"] = past | {"classes": run["classes"][: past["classes"]], "limits": [0.0] * past["classes"]}
     return parts | {"run": run}
@@ -93,7 +101,14 @@ def _summary_from_1(summary: Summary) -> Summary:
     if validation["final_accuracy"] is None:
         validation["forgetting"] = None
     tested = sum(count for *_, count in confusion)
-    return summary | {"confusion": confusion, "test_images": tested, "model_hash": None, "validation": validation}
+    return summary | {
+        "confusion": confusion,
+        "test_images": tested,
+        "model_hash": None,
+        "validation": validation,
+        "changes": None,
+        "calibrated": False,
+    }
 
 
 _CHECKPOINT_STEPS: dict[int, Callable[[Parts, Folder], Parts]] = {1: _checkpoint_from_1}

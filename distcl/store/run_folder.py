@@ -98,6 +98,8 @@ class RunFolder(Folder):
             return state
         if self.has("summary.json") and self.summary()["inherited_tasks"]:
             raise DamagedError(f"{self.location} has lost what it inherited, and cannot be repaired: update again")
+        if self.has("summary.json") and self.summary().get("edited"):
+            raise DamagedError(f"{self.location} has lost its model, and cannot be repaired: edit again")
         return None
 
     def is_finished(self) -> bool:
@@ -119,8 +121,8 @@ class RunFolder(Folder):
             raise DamagedError(f"{self.child('update.json')} is damaged") from None
 
     @contextmanager
-    def creating(self, config: Config, origin: Origin | None = None) -> Iterator[None]:
-        """Starts a run here. Bad input leaves nothing behind, unless there is work to keep."""
+    def creating(self, config: Config, origin: Origin | None = None, state: RunState | None = None) -> Iterator[None]:
+        """Starts a run here, maybe with a `state`. Bad input leaves nothing behind, unless there is work to keep."""
         self._refuse_contents(config)
         existed = self.has("")
         self.make("checkpoints")
@@ -133,6 +135,8 @@ class RunFolder(Folder):
                     self.write_json("update.json", origin._asdict())
                 else:
                     self.delete("update.json")
+                if state:  # first, or `resume` might take the config for a run that has yet to learn
+                    Checkpoints(self).save(state.parts(config))
                 self.write_config(config)
                 try:
                     yield

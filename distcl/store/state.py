@@ -2,15 +2,18 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
+from distcl.common.calibration import Calibration
 from distcl.data.frames import Frame
 from distcl.data.inputs import Inputs, Past
 from distcl.settings.config import Config
 from distcl.store.checkpoints import section
-from distcl.store.migrations import Parts
+from distcl.store.migrations import Parts, Summary
 from distcl.store.serialisation import typed
 
 MODEL = "model"
@@ -30,6 +33,23 @@ class Metric(NamedTuple):
 
 
 @dataclass(frozen=True)
+class NewClass:
+    name: str
+    resembles: str | None = None
+    share: float | None = None
+    """Of its images, that the earlier model took for the class which it `resembles`."""
+
+
+@dataclass(frozen=True)
+class BeforeUpdate:
+    """How the model saw things before it learned an update's task."""
+
+    new_classes: list[NewClass]
+    accuracy: list[float | None]
+    """As its `Estimates` had it; empty if the method has none."""
+
+
+@dataclass(frozen=True)
 class TaskResult:
     """What was measured after a task. None stands for each earlier task whose data is gone."""
 
@@ -38,6 +58,9 @@ class TaskResult:
     base: float | None = None
     """In an `instance` run: the accuracy on the first task's training images."""
     metrics: list[Metric] = field(default_factory=list)
+    calibration: Calibration | None = None
+    """After a run's last task: by its validation images, and those of the runs that it updates."""
+    before_update: BeforeUpdate | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +76,8 @@ class Record(BaseModel, frozen=True):
     """Names in the order learned, those of tasks to come included."""
     tasks: list[tuple[int, int]] = []
     """The range of classes of each finished task."""
+    counts: list[int | None] = []
+    """The images learned of each class so far; None where an earlier release did not count them."""
     frame: Frame
     inputs: Inputs
     past: Past | None = None
@@ -68,6 +93,11 @@ class Record(BaseModel, frozen=True):
     def task_classes(self) -> list[range]:
         return [range(*bounds) for bounds in self.tasks]
 
+    def counts_with(self, labels: np.ndarray) -> list[int | None]:
+        """Once images with these labels are learned too."""
+        added = np.bincount(labels).tolist()
+        return [None if old is None else old + new for old, new in zip_longest(self.counts, added, fillvalue=0)]
+
 
 @dataclass(frozen=True)
 class RunState:
@@ -80,6 +110,8 @@ class RunState:
     """Of each later task."""
     unfinished: dict[int, UnfinishedTask] = field(default_factory=dict)
     """By the task's index."""
+    summary: Summary | None = None
+    """If the model has changed since it was measured: by learning its held-out images, or by an edit."""
 
     @staticmethod
     def of(parts: Parts) -> "RunState":
@@ -90,7 +122,8 @@ class RunState:
         }
         inherited = typed(parts.get("inherited", []), list[TaskResult])
         results = typed(list(section(parts, "results").values()), list[TaskResult])
-        return RunState(typed(parts.get("run"), Record), section(parts, MODEL), inherited, results, unfinished)
+        record = typed(parts.get("run"), Record)
+        return RunState(record, section(parts, MODEL), inherited, results, unfinished, parts.get("summary"))
 
     def parts(self, config: Config) -> Parts:
         parts: Parts = {"config": config.model_dump(exclude={"cluster"}), "run": self.record.model_dump()}
@@ -98,6 +131,8 @@ class RunState:
         parts |= {f"results/{index}": result for index, result in enumerate(self.results, len(self.inherited))}
         if self.inherited:
             parts["inherited"] = self.inherited
+        if self.summary:
+            parts["summary"] = self.summary
         for index, task in self.unfinished.items():
             parts |= {f"work/{index}/{name}": value for name, value in task.saved.items()}
             if task.metrics:

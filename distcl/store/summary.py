@@ -33,6 +33,8 @@ class _Summary(_Figures):
     parameters: int
     stored_bytes: int
     seconds: float
+    calibrated: bool
+    changes: dict[str, Any] | None
 
 
 def read_summary(folder: Folder) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from distcl.common.arrays import Weights, read_only_tensor, weights_of
 from distcl.common.randomness import Key, numpy_rng, reseed
+from distcl.common.torch_settings import has_bfloat16
 from distcl.data.augment import augment
 from distcl.data.split import Split
 from distcl.models.backbones import Architecture
@@ -35,13 +36,6 @@ def warm_cosine(step: int, steps: int) -> float:
     if step < warm:
         return (step + 1) / warm
     return (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, object]]:

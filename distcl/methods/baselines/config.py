@@ -1,6 +1,6 @@
 """Each class here registers a method, and holds its keys."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -143,33 +143,69 @@ class FetrilConfig(FrozenConfig):
     """Features of a class in the head's fit, at most."""
 
 
+class StatisticsConfig(FrozenConfig):
+    revisits = adds_up = True
+
+
 @method("fecam", "baselines.fecam:Fecam")
-class FecamConfig(FrozenConfig):
+class FecamConfig(StatisticsConfig):
     """FeCAM: a frozen extractor, and the Mahalanobis distance to each class's mean."""
 
-    revisits = True
-    fixed = (*FrozenConfig.fixed, "covariance", "power")
+    fixed = (*FrozenConfig.fixed, "covariance", "power", "unit_length")
 
     covariance: Literal["class", "common"] = "class"
     """One for each class, or one for all."""
     power: PositiveFloat = 0.5
-    """Tukey's transformation: features are raised to it, keeping their sign."""
-    shrink_diagonal: PositiveFloat = 1.0
-    """γ₁: adds so many mean variances to the diagonal."""
-    shrink_rest: NonNegativeFloat = 1.0
-    """γ₂: adds so many mean covariances off it."""
+    """Tukey's transformation: features are raised to it, keeping their sign. With `pretrained`, the default is 1."""
+    unit_length: bool = False
+    """Give features unit length before their statistics are taken, as is the default with `pretrained`."""
+    shrink_diagonal: PositiveFloat = 3.0
+    """γ₁: adds so many mean variances to the diagonal. With `pretrained`, the default is 1."""
+    shrink_rest: NonNegativeFloat = 3.0
+    """γ₂: adds so many mean covariances off it. With `pretrained`, the default is 0."""
+    correlate_common: bool = False
+    """Scale a `common` covariance to correlations, as those of single classes are."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_defaults(cls, given: Any) -> Any:
+        """The authors have one recipe for a network that they train, and another for a pretrained one."""
+        if isinstance(given, dict) and given.get("pretrained"):
+            return {"power": 1, "unit_length": True, "shrink_diagonal": 1, "shrink_rest": 0} | given
+        return given
 
 
 @method("dsal", "baselines.dsal:Dsal")
-class DsalConfig(FrozenConfig):
+class DsalConfig(StatisticsConfig):
     """DS-AL: a frozen extractor, recursive ridge regression, and a second stream that fits its residue."""
 
-    revisits = True
-    fixed = (*FrozenConfig.fixed, "expansion")
+    fixed = (*FrozenConfig.fixed, "expansion", "unit_length")
 
     expansion: PositiveInt = 1024
-    """Size of the random layer; memory grows with its square."""
+    """Size of the random layer; memory grows with its square. The authors have 8,192 for CIFAR-100."""
+    unit_length: bool = False
+    """Give the random layer features of unit length and weights of variance 1, in place of the authors' scale."""
     ridge: PositiveFloat = 0.1
     """γ: the penalty of both regressions."""
     compensation: NonNegativeFloat = 0.6
     """Weight of the second stream."""
+
+
+@method("ranpac", "baselines.ranpac:Ranpac")
+class RanpacConfig(StatisticsConfig):
+    """RanPAC: a frozen extractor, a wide random layer, and ridge regression whose penalty each task chooses."""
+
+    fixed = (*FrozenConfig.fixed, "expansion")
+
+    train: TrainConfig = TrainConfig(epochs=20, batch_size=48, optimizer="sgd", lr=0.01, weight_decay=5e-4)
+    """The first task, which trains the extractor or, with `trainable: adaptformer`, a pretrained ViT's adapters."""
+    expansion: PositiveInt = 10_000
+    """M: size of the random layer; memory grows with its square."""
+
+
+@method("lda", "baselines.lda:Lda")
+class LdaConfig(StatisticsConfig):
+    """Linear discriminant analysis on a frozen extractor. It sets its own shrinkage, and can forget a class."""
+
+    shrinkage: Literal["auto"] | PositiveFloat = "auto"
+    """Mean variances added to the pooled covariance's diagonal; `auto` chooses by leaving one image out."""

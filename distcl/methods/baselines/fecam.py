@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from distcl.common.arrays import read_only_tensor
 from distcl.common.randomness import Key
 from distcl.methods.baselines.config import FecamConfig
-from distcl.methods.baselines.frozen import Fitter, FrozenFeatures, without_copy
+from distcl.methods.baselines.frozen import Fitter, FrozenFeatures, summed, without_copy
 from distcl.methods.shared.footprint import DOUBLE, FLOAT, Need, Scale
 from distcl.methods.state import Entry
 from distcl.models.classifier import Readout
@@ -30,14 +30,16 @@ class Moments:
     means: np.ndarray
     scatters: np.ndarray
     """[classes, D, D] about the means, or [1, D, D] for all classes."""
+    raw_sums: np.ndarray | None = None
+    """[classes, D]: of the features before Tukey's transformation, unless they get `unit_length`."""
 
 
 def tukey(features: Tensor, power: float) -> Tensor:
-    return F.normalize(features.sign() * features.abs() ** power)
+    return features.sign() * features.abs() ** power
 
 
-def shrunk_correlation(covariances: Tensor, diagonal: float, rest: float) -> Tensor:
-    """Σ + γ₁·V₁·I + γ₂·V₂·(1 − I) for each Σ of [classes, D, D], scaled to a diagonal of ones.
+def shrunk(covariances: Tensor, diagonal: float, rest: float, to_correlations: bool) -> Tensor:
+    """Σ + γ₁·V₁·I + γ₂·V₂·(1 − I) for each Σ of [classes, D, D], scaled to a diagonal of ones, or of one on average.
 
     V₁ and V₂ are the means on and off the diagonal.
     """
@@ -45,10 +47,11 @@ def shrunk_correlation(covariances: Tensor, diagonal: float, rest: float) -> Ten
     on = variances.mean(1, keepdim=True)
     off = (covariances.sum((1, 2))[:, None] - size * on) / max(1, size * (size - 1))
     off = (rest * off).clamp(-diagonal * on / size, diagonal * on / 2)  # past these it could have no inverse
-    scale = (variances + diagonal * on + 1e-12).rsqrt()
-    correlations = (covariances + off[..., None]).mul_(scale[:, None]).mul_(scale[..., None])
-    correlations.diagonal(dim1=1, dim2=2).fill_(1)
-    return correlations
+    widened = variances + diagonal * on + 1e-12
+    scale = (widened if to_correlations else widened.mean(1, keepdim=True)).rsqrt()
+    matrices = (covariances + off[..., None]).mul_(scale[:, None]).mul_(scale[..., None])
+    matrices.diagonal(dim1=1, dim2=2).copy_(widened * scale**2)
+    return matrices
 
 
 def classes_of_equal_size(labels: Tensor, most: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -83,7 +86,9 @@ class QuadraticForms:
 
 class FecamFitter(Fitter[FecamConfig, Moments]):
     def fit(self, features: Tensor, labels: Tensor, classes: int, key: Key) -> Moments:
+        raw_sums = None if self.config.unit_length else self._raw_sums(features, labels, classes)
         features, size = tukey(features, self.config.power), features.shape[1]
+        features = F.normalize(features) if self.config.unit_length else features
         common = self.config.covariance == "common"
         counts, means = features.new_zeros(classes), features.new_zeros(classes, size)
         scatters = features.new_zeros(1 if common else classes, size, size)
@@ -104,7 +109,14 @@ class FecamFitter(Fitter[FecamConfig, Moments]):
                 scatters.index_add_(0, group, deviations.mT @ deviations)
             means[group] += share * gaps
             counts[group] += added
-        return Moments(without_copy(counts), without_copy(means), without_copy(scatters))
+        return Moments(without_copy(counts), without_copy(means), without_copy(scatters), raw_sums)
+
+    def _raw_sums(self, features: Tensor, labels: Tensor, classes: int) -> np.ndarray:
+        sums = np.zeros((classes, features.shape[1]), np.float32)
+        if self.known and self.known.raw_sums is not None:
+            sums[: len(self.known.raw_sums)] = self.known.raw_sums
+        np.add.at(sums, labels.cpu().numpy(), features.cpu().numpy())
+        return sums
 
 
 class FecamReadout(Readout):
@@ -122,10 +134,14 @@ class FecamReadout(Readout):
 
         images = read_only_tensor(moments.counts, device).sum()
         variance = scatters.diagonal(dim1=1, dim2=2).mean(1).sum() / images + 1e-8
+        if moments.raw_sums is not None:  # the variance too is then brought to the scale of unit length
+            variance = variance / (means.square().sum(1).mean() + size * variance)
+            means = F.normalize(tukey(read_only_tensor(moments.raw_sums, device), config.power))
+        to_correlations = config.covariance == "class" or config.correlate_common
         precisions, count = torch.empty_like(scatters), _matrices_at_once(size)
         for block, inverses in zip(scatters.split(count), precisions.split(count)):
-            correlations = shrunk_correlation(block.double(), config.shrink_diagonal, config.shrink_rest)
-            inverses.copy_(torch.cholesky_inverse(torch.linalg.cholesky(correlations)))
+            scaled = shrunk(block.double(), config.shrink_diagonal, config.shrink_rest, to_correlations)
+            inverses.copy_(torch.cholesky_inverse(torch.linalg.cholesky(scaled)))
         precisions /= variance
 
         self.centre = means.mean(0)  # x and μ are measured from here, which keeps float32 sums small
@@ -135,7 +151,7 @@ class FecamReadout(Readout):
         self.bias = -(self.weight * centred).sum(1) / 2
 
     def forward(self, features: Tensor) -> Tensor:
-        x = tukey(features, self.config.power) - self.centre
+        x = F.normalize(tukey(features, self.config.power)) - self.centre
         linear = F.linear(x, self.weight, self.bias)
         if self.config.covariance == "common":
             return linear  # less a term that all classes share
@@ -149,6 +165,20 @@ def _matrices_at_once(size: int) -> int:
 class Fecam(FrozenFeatures[FecamConfig, Moments]):
     statistics = Entry("readout", Moments)
     fitter, readout = FecamFitter, FecamReadout
+
+    def regroup(self, groups: list[list[int]]) -> str | None:
+        old, common = self.statistics, self.config.covariance == "common"
+        counts = summed(old.counts, groups)
+        means = summed(old.counts[:, None] * old.means, groups) / counts[:, None]
+        scatters = old.scatters.copy() if common else summed(old.scatters, groups)
+        for label, group in enumerate(groups):
+            if len(group) > 1:
+                gaps = np.sqrt(old.counts[group, None]) * (old.means[group] - means[label])
+                scatters[0 if common else label] += gaps.T @ gaps
+        self.statistics = Moments(
+            counts, means, scatters, None if old.raw_sums is None else summed(old.raw_sums, groups)
+        )
+        return "the covariance that all classes share" if common else self.extractor_trace
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         yield from super().needs(scale)

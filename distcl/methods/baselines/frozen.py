@@ -1,4 +1,4 @@
-"""What FeTrIL, FeCAM and DS-AL share: an extractor that never changes after the first task, and a readout."""
+"""Methods made of an extractor that never changes after the first task, and a readout that is fitted to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -48,6 +48,11 @@ def _flatten(device: torch.device) -> nn.Module:
     return nn.Flatten()
 
 
+def summed(rows: np.ndarray, groups: list[list[int]]) -> np.ndarray:
+    """A row for each group of rows."""
+    return np.stack([rows[group].sum(0) for group in groups])
+
+
 class FrozenFeatures(SingleNetwork[ConfigT], Generic[ConfigT, StatisticsT]):
     """Its state is the `statistics` and, unless the features are a frozen trunk's, the first task's `network`."""
 
@@ -63,6 +68,11 @@ class FrozenFeatures(SingleNetwork[ConfigT], Generic[ConfigT, StatisticsT]):
     def feature_key(self) -> str:
         """What sets `feature_size`, for messages."""
         return "the width of method.pretrained" if self.config.pretrained else "method.latent"
+
+    @property
+    def extractor_trace(self) -> str | None:
+        """For `regroup`."""
+        return None if self.config.learns_from_features else "the extractor, if they were in the first task"
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         if not self.config.learns_from_features:
