@@ -60,13 +60,20 @@ def grocery():
     yield "grocery/evocl", Experiment("evocl-grocery", data)
     yield "grocery/frozen", Experiment("evocl-grocery", data + method(freeze_extractor=True))
     rivals = {
-        "fecam": method(covariance="common", power=1, shrink_diagonal=0.2, shrink_rest=0),
-        "dsal": method(expansion=4096, ridge=30),
+        "fecam": method(covariance="common", power=1, shrink_diagonal=0.2, shrink_rest=0, correlate_common=True),
+        "dsal": method(expansion=4096, ridge=30, unit_length=True),
         "fetril": method(penalty=0.1),
     }
     for name, changes in rivals.items():
         trunk = method(name=name, pretrained="vit_small_patch16_224.dino")
         yield f"grocery/{name}", Experiment("evocl-grocery", data + trunk + changes)
+
+
+def ranpac():
+    """RanPAC's published setting, and the head of `photos` on the same features."""
+    yield "ranpac/cifar100", Experiment("paper/ranpac-cifar100", (), (0,))
+    trunk = method(name="lda", pretrained="vit_base_patch16_224.augreg_in21k")
+    yield "ranpac/cifar100-lda", Experiment("paper/ranpac-cifar100", trunk, (0,))
 
 
 def trainable():
