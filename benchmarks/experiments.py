@@ -144,7 +144,7 @@ def comparison():
                 yield f"compare/{data}-{name}", Experiment(preset, (f"data.source={source}",))
 
 
-GROUPS = [evocl, grocery, trainable, seed, esgr, cleas, kcema, comparison]
+GROUPS = [evocl, grocery, ranpac, trainable, seed, esgr, cleas, kcema, comparison]
 if torch.cuda.is_available():
     GROUPS.append(for_a_gpu)
 EXPERIMENTS = {name: each for group in GROUPS for name, each in group()}

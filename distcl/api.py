@@ -170,6 +170,7 @@ def info(path: Location) -> dict[str, Any]:
         "image_size": height if height == width else [height, width],
         "channels": channels,
         "calibrated": summary["calibrated"],
+        "trace_of_removed_classes": state.record.trace,
         "parameters": summary["parameters"],
         "stored_bytes": summary["stored_bytes"],
     }
@@ -236,7 +237,9 @@ def evaluate(
     if output is not None:
         check_output(Path(output), [".html", ".csv"])
     if against is not None:
-        RunFolder(against).summary()  # or its faults would show only after the first model's work
+        tasks = len(RunFolder(against).summary()["accuracy_matrix"])  # now, and not after the first model's work
+        if task is not None and task >= tasks:
+            raise InputError(f"--against {against}: that run has no task {task}")
     with opened(path, address, changes, trust_code, READING_KEYS) as model:
         from distcl.inference import mistakes
         from distcl.inference.assessment import read_labelled
@@ -277,7 +280,7 @@ def serve(
     if address is None:
         changes.setdefault("cluster.cpus_per_worker", max(1, (os.cpu_count() or 1) // replicas))
     read_config = partial(folder.config, {"cluster": {}, **changes, "cluster.workers": replicas}, trust_code=trust_code)
-    read_config(), folder.summary()
+    folder.summary()  # refuses an unfinished run before Ray starts
     from distcl.inference.serving import serve_forever
 
     with interrupting_on_sigterm():

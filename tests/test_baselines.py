@@ -148,6 +148,8 @@ def test_dsal_s_main_stream_is_ridge_regression_on_all_the_data():
 def test_ranpac_is_ridge_regression_on_all_the_data():
     features, labels, config = torch.randn(120, 6), torch.arange(120) // 30, setting("ranpac")[0]
     fitted = learn_in_parts(ranpac.RanpacFitter, config, features, labels, [slice(0, 45), slice(45, 120)])
+    one_more = ranpac.RanpacFitter(CPU, config, fitted).fit(features[:2], torch.tensor([4, 4]), 5, (1,))
+    assert one_more.ridge == pytest.approx(fitted.ridge, rel=0.05)
     expanded = (features @ torch.tensor(fitted.expand)).relu().double().numpy()
     expected = Ridge(fitted.ridge, fit_intercept=False).fit(expanded, np.eye(4)[labels]).predict(expanded)
     np.testing.assert_allclose(ranpac.RanpacReadout(CPU, config, fitted)(features), expected, atol=1e-3)

@@ -63,7 +63,7 @@ def test_leaving_out_is_fitting_again_without_the_image(dimensions):
     x = F.normalize(features)
     classes = [ClassScatter.of(x[labels == label]) for label in range(3)]
     trial = LeaveOneOut(classes, pooled := PooledScatter.of(classes, CPU))
-    trial.labels = labels  # the images themselves, in the place of their stand-ins
+    trial.distinct, trial.labels = trial.counts, labels  # the images themselves, in the place of their stand-ins
     trial.deviations = (x - torch.tensor(np.stack([each.mean for each in classes]))[labels]) @ pooled.axes.T
     (ours,), ridge = trial.logits(torch.arange(15), 0.3), float(pooled.ridge(0.3))
     for row in range(15):
@@ -86,6 +86,16 @@ def test_its_estimates_hold_for_new_images():
     right = found.argmax(1) == labels.numpy()
     assert 0.5 < right.mean() < 0.9 and np.mean(fitted.estimates.accuracy) == pytest.approx(right.mean(), abs=0.05)
     assert calibration_error(found.max(1), right) < 0.05
+
+
+@pytest.mark.parametrize("difference", [0, 0.1])
+def test_copies_and_bursts_do_not_make_new_images_look_strange(difference):
+    (features, labels), (fresh, _) = clouds([10] * 6, 200, 0.3), clouds([100] * 6, 200, 0.3)
+    fitted = fit(features + difference * torch.randn_like(features), labels, fit(features, labels))
+    calibration = fitted.estimates.calibration
+    assert (
+        calibration.images == 60 and np.mean(calibration.novelty(logits(fitted, fresh)) > calibration.threshold) < 0.15
+    )
 
 
 def test_it_shrinks_more_where_the_covariance_tells_less():
@@ -128,7 +138,7 @@ def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at(tempera
     assert first.joined(second).temperature == pytest.approx(temperature, rel=0.08)
     whole = Calibration.fit(temperature * scores, labels, 5000)
     assert first.joined(second).temperature == pytest.approx(whole.temperature, rel=0.01)
-    assert np.mean(whole.novelty(temperature * scores) > whole.threshold) == pytest.approx(0.05, abs=0.001)
+    assert np.mean(whole.novelty(temperature * scores) > whole.threshold) == pytest.approx(0.05, abs=0.002)
 
 
 def test_a_few_right_answers_do_not_make_a_model_certain():

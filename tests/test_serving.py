@@ -77,7 +77,7 @@ def test_it_answers_as_predict_does_to_many_clients(served, reference):
         ({"body": [bytes(2**20), b"x"]}, 413, "over the limit"),
         ({"content_type": "multipart/form-data"}, 415, "--data-binary"),
         ({"path": "/predict?top_k=many"}, 400, "top_k"),
-        ({"path": "/predict?top_k=0"}, 400, "at least 1"),
+        ({"path": "/predict?top_k=0"}, 400, "?top_k=0: it must be at least 1"),
         ({"path": "/predict?topk=2"}, 400, "did you mean 'top_k'"),
         ({"path": "/predict?task=9"}, 400, "from 0 to 2"),
         ({"path": "/"}, 404, "Not Found"),

@@ -62,6 +62,16 @@ def test_a_test_split_of_the_data_s_own_is_never_learned(trunk, tmp_path):
     assert set(distcl.info(result)["classes"].values()) == {20}
 
 
+def test_a_named_set_s_learned_images_are_not_held_out_again(tmp_path):
+    first = run(tiny("lda", "digits"), tmp_path / "a", "data.learn_held_out=true")
+    assert update(first, "digits", tmp_path / "b").summary["validation"]["accuracy_matrix"][-1][-1] is None
+
+
+def test_evaluate_takes_other_tasks_classes_for_unknown(data, tmp_path):
+    found = distcl.evaluate(run(tiny("lda", data), tmp_path, "scenario.kind=task"), data, task=0)
+    assert len(found["per_class"]) == 2 and len(found["unknown_classes"]) == 3 and found["accuracy"] > 0.9
+
+
 def test_held_out_images_are_learned_once_whenever_a_run_stops(first, data, trunk, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(recorder, "write_results", lambda *_: 1 / 0)
@@ -80,7 +90,7 @@ def test_a_removed_class_leaves_no_trace(method, data, trunk, tmp_path):
     for ours, theirs in zip(arrays_in(state_of(edited)), arrays_in(state_of(never)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
     assert distcl.load(edited).method.estimates == distcl.load(never).method.estimates
-    assert distcl.info(edited)["classes"] == {"zero": 40, "a=b": 40} and edited.summary["trace"] is None
+    assert distcl.info(edited)["classes"] == {"zero": 40, "a=b": 40}
     assert not [path for path in Path(edited).rglob("*") if path.is_file() and b"secret" in path.read_bytes()]
     assert distcl.load(edited).method.inputs.mean[0] == 0
     assert distcl.report(edited).rows
@@ -94,7 +104,7 @@ def test_an_edited_run_updates_and_repairs_without_the_old_data(first, tmp_path)
     assert again.summary["classes"] == ["<b>", "=4", "two", "zero", "secret"]
     assert {each.label for each in distcl.predict(again, IMAGES[LABELS == 1])} == {"secret"}
     shutil.rmtree(Path(edited, "checkpoints"))
-    with pytest.raises(distcl.InputError, match="cannot be repaired"):
+    with pytest.raises(distcl.InputError, match="cannot be repaired: edit again"):
         distcl.resume(edited, progress=False)
 
 
@@ -116,7 +126,9 @@ def test_merging_gives_the_model_that_learned_the_two_as_one(method, data, trunk
 def test_a_method_that_keeps_a_trace_says_so(method, data, tmp_path, caplog):
     whole = run(tiny(method, data), tmp_path / "whole")
     edited = distcl.edit(whole, out=tmp_path / "edited", remove=["<b>", "=4"])
-    assert "have left a trace" in caplog.text and edited.summary["trace"]
+    assert "have left a trace" in caplog.text
+    again = update(edited, write_folders(tmp_path / "new", IMAGES[-40:], LABELS[-40:]), tmp_path / "again")
+    assert distcl.info(again)["trace_of_removed_classes"] and not distcl.info(whole)["trace_of_removed_classes"]
     assert distcl.load(edited).method.tasks == [range(0), range(2), range(2, 3)]
     before, after = (distcl.evaluate(each, data)["per_class"]["zero"]["accuracy"] for each in (whole, edited))
     assert after >= before > 0.5
@@ -142,6 +154,7 @@ def test_any_method_renames_but_not_every_one_removes(data, tmp_path):
         ({"remove": NAMES[:5]}, "no class would be left"),
         ({"rename": ["zero"]}, "OLD=NEW"),
         ({"rename": ["zero= "]}, "is empty"),
+        ({"rename": ["zero=Secret"]}, "nearly the same name"),
         ({"rename": ["zero=a", "zero=b"]}, "both 'a' and 'b'"),
         ({"rename": ["zero=a"], "remove": ["zero"]}, "both removed and renamed"),
     ],
@@ -183,7 +196,7 @@ def test_an_update_adds_its_validation_images_to_the_calibration(data, tmp_path)
     more, same = (update(old, tmp_path / "new", tmp_path / share, f"data.validation={share}") for share in ("0.2", "0"))
     assert distcl.load(more).calibration.images > distcl.load(old).calibration.images
     assert distcl.load(same).calibration == distcl.load(old).calibration
-    with pytest.raises(distcl.InputError, match="--reject needs a calibrated model"):
+    with pytest.raises(distcl.InputError, match="--reject needs a model that was calibrated"):
         distcl.predict(run(tiny("fecam", data), tmp_path / "none", "data.validation=0"), IMAGES, reject=True)
 
 

@@ -73,8 +73,11 @@ class Features:
         def digest(pixels):
             return hashlib.sha256(pixels.tobytes()).digest()
 
+        def embed(self, split):
+            return np.stack([known[digest(pixels)] for pixels in split.images])
+
         known = dict(zip((digest(self.frame.decode(file, "").pixels) for file in files), self.of(files)))
-        with mock.patch.object(Embedder, "embed", lambda _, split: np.stack([known[digest(x)] for x in split.images])):
+        with mock.patch.object(Embedder, "embed", embed):
             yield
 
 

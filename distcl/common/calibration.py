@@ -16,6 +16,8 @@ DISTANCE_ALLOWANCE = 1.0
 """Deviations by which a low best logit must stand out before it counts: known classes in new light have one too."""
 KEPT_SHARE = 0.95
 """Of the held-out images, whose novelty is below the threshold."""
+LEAST_IMAGES = 20
+"""With fewer, that share cannot be told."""
 BINS = 15
 
 
@@ -42,7 +44,7 @@ class Calibration:
         signs = _signs(logits)
         means, deviations = signs.mean(0).tolist(), signs.std(0).clip(min=1e-6).tolist()
         novelty = Calibration(images, losses, means, deviations, 0).novelty(logits)
-        return Calibration(images, losses, means, deviations, float(np.quantile(novelty, KEPT_SHARE)))
+        return Calibration(images, losses, means, deviations, float(np.quantile(novelty, KEPT_SHARE, method="weibull")))
 
     def joined(self, other: "Calibration") -> "Calibration":
         """For the images of both."""

@@ -45,14 +45,18 @@ def order_classes(classes: list[str], config: ScenarioConfig, seed: int) -> list
     return order
 
 
-def refuse_near_names(known: Iterable[str], new: Iterable[str], listed: Collection[str]) -> None:
+def near_names(known: Iterable[str], new: Iterable[str], listed: Collection[str]) -> list[str]:
     """A new class that differs from another only in case, spacing, accents or leading zeros is most likely that one."""
     owners, slips = {_skeleton(name): name for name in known}, []
     for name in new:
         other = owners.setdefault(_skeleton(name), name)
         if other != name and name not in listed:
             slips.append(f"'{name}' and '{other}'")
-    if slips:
+    return slips
+
+
+def refuse_near_names(known: Iterable[str], new: Iterable[str], listed: Collection[str]) -> None:
+    if slips := near_names(known, new, listed):
         raise InputError(
             f"some classes have nearly the same name: {'; '.join(slips[:10])}. Give one class one name or, if they "
             "do differ, list this data's classes in scenario.class_order"

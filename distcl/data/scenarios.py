@@ -184,6 +184,8 @@ class Plan:
             rows, limit = holdouts.by_content(pool.digests, shares, self.seed, limit)
             given = {split: images.take(np.argsort(images.digests, kind="stable")) for split, images in given.items()}
         else:
+            if self.data.learn_held_out and not limit:  # an earlier run has learned them
+                shares = holdouts.Shares(0, 0)
             rows = holdouts.by_position(len(pool.values), shares, self.seed, self.classes[label])
             limit = limit if self.data.named else 0.0
         held_out = [given.get(split) or pool.take(getattr(rows, split)) for split in ("validation", "test")]

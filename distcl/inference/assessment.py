@@ -36,7 +36,7 @@ def read_labelled(
 @dataclass(frozen=True)
 class Assessment:
     classes: list[str]
-    """Those that the model knows."""
+    """Those that the model knows, in the task in question if there is one."""
     pictures: Pictures
     predictions: list[Prediction]
 
@@ -73,7 +73,8 @@ class Assessment:
 
     def _against(self, earlier: "Assessment") -> dict[str, Any]:
         """On the classes that both models know."""
-        common = [name for name in earlier.classes if name in set(self.classes) and self.pictures.rows_of(name)]
+        known = set(self.classes)
+        common = [name for name in earlier.classes if name in known and self.pictures.rows_of(name)]
 
         def both(rows: list[int]) -> dict[str, float | None]:
             return {"before": earlier._accuracy(rows), "after": self._accuracy(rows), "images": len(rows)}

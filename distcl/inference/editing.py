@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 
+from distcl.data.classes import near_names
 from distcl.data.inputs import Inputs
 from distcl.engine.metrics import accuracy_figures, class_figures
 from distcl.engine.recorder import finish_run
@@ -38,6 +39,9 @@ def edit(
     if len(groups) < len(state.record.classes):
         state, figures = _regrouped(state, config, pool, groups)
         summary |= figures
+        for name, group in groups.items():
+            if len(group) > 1:
+                log.info("merged %d classes into %s", len(group), name)
         # The path of an update's data may well be a class's name.
         config = config.model_copy(update={"data": config.data.model_copy(update={"source": target.address})})
     state = dataclasses.replace(state, summary=summary).noting(classes=list(groups))
@@ -61,6 +65,8 @@ def plan_groups(classes: list[str], remove: Iterable[str], rename: Renames) -> G
             groups[renamed.get(name, name)].append(label)
     if not groups:
         raise InputError("--remove: no class would be left")
+    if slips := near_names(groups.keys() - renamed.values(), renamed.values(), listed=classes):
+        raise InputError(f"--rename: {slips[0]} are nearly the same name. To merge two classes, give the very same one")
     return dict(sorted(groups.items(), key=lambda item: item[1]))
 
 
@@ -72,8 +78,8 @@ def _new_names(rename: Renames, classes: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for given, wanted in pairs:
         old, new = _known(given, classes, "--rename"), unicodedata.normalize("NFC", str(wanted)).strip()
-        if not new or new != new.encode(errors="replace").decode():
-            raise InputError(f"--rename: the new name of '{old}' is empty, or not in UTF-8")
+        if not new or any(unicodedata.category(character) in ("Cc", "Cs") for character in new):
+            raise InputError(f"--rename: the new name of '{old}' is empty, has a control character, or is not in UTF-8")
         if names.setdefault(old, new) != new:
             raise InputError(f"--rename: '{old}' cannot become both '{names[old]}' and '{new}'")
     return names
@@ -122,6 +128,7 @@ def _regrouped(state: RunState, config: Config, pool: Pool, groups: Groups) -> t
         limits=[min(record.limits[label] for label in group) for group in members],
         inputs=inputs,
         past=None,
+        trace=trace or record.trace,
         fingerprint=UNKNOWN,
         seconds=0,
         timeline=[],
@@ -138,5 +145,4 @@ def _regrouped(state: RunState, config: Config, pool: Pool, groups: Groups) -> t
         "data_hash": hashlib.sha256(encode(method.state)).hexdigest(),
         "seconds": 0.0,
         "calibrated": bool(method.estimates or blank[-1].calibration),
-        "trace": trace or (state.summary or {}).get("trace"),
     }

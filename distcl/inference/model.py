@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distcl.common.calibration import probabilities
+from distcl.common.calibration import LEAST_IMAGES, probabilities
 from distcl.common.torch_settings import decoding_threads
 from distcl.data.distortions import Distortion
 from distcl.data.frame_choice import refuse_unsuited
@@ -99,13 +99,13 @@ class Model:
         return self.assess(read_labelled(data, self.config.data, self.classes, keys), task).figures()
 
     def assess(self, pictures: Pictures, task: int | None) -> Assessment:
-        question = Question(task, reject=self.calibration is not None)
+        question = Question(task, reject=self.can_reject)
         self.check(question)
         refuse_unsuited(self.frame, [Selection(pictures, list(range(len(pictures))))])
         errors: list[str] = []
         predictions = list(self._label(list(zip(pictures.origins, pictures.items)), question, errors))
         refuse_broken(errors)
-        return Assessment(self.classes, pictures, predictions)
+        return Assessment(self.classes_of(task), pictures, predictions)
 
     def check(self, question: Question) -> None:
         task, tasks = question.task, f"from 0 to {len(self.method.tasks) - 1}"
@@ -114,14 +114,22 @@ class Model:
         if task is not None and not 0 <= task < len(self.method.tasks):
             raise InputError(f"--task {task}: this model's tasks run {tasks}")
         if task is not None and not self.method.tasks[task]:
-            raise InputError(f"--task {task}: that task brought no class of its own")
+            raise InputError(f"--task {task}: that task has no class of its own")
         if question.top_k < 1:
             raise InputError(f"--top-k {question.top_k}: it must be at least 1")
-        if question.reject and not self.calibration:
+        if question.reject and not self.can_reject:
             raise InputError(
-                "--reject needs a calibrated model, and this one had no validation images, or is from distcl 0.1.0: "
-                "update it, or run it again, with data.validation above 0"
+                f"--reject needs a model that was calibrated on {LEAST_IMAGES} images or more: update this one with "
+                "more images. All methods but lda take them from data.validation"
             )
+
+    @property
+    def can_reject(self) -> bool:
+        return self.calibration is not None and self.calibration.images >= LEAST_IMAGES
+
+    def classes_of(self, task: int | None) -> list[str]:
+        """Those that an answer can name."""
+        return self.classes if task is None else [self.classes[label] for label in self.method.tasks[task]]
 
     def distortion(self, task: int | None) -> Distortion:
         return Distortion(self.config.scenario.kind, self.config.seed, task or 0, *self.frame.shape[1:])
@@ -145,7 +153,7 @@ class Model:
         names, pixels = zip(*images)
         logits = self._logits(Split.of(self.distortion(question.task).of_bytes(np.stack(pixels))), question.task)
         confidences = probabilities(logits, self.temperature)
-        choices = len(self.classes if question.task is None else self.method.tasks[question.task])
+        choices = len(self.classes_of(question.task))
         ranks = np.argsort(-logits, 1, kind="stable")[:, : min(question.top_k, choices)]
         predictions = [
             Prediction.of(name, [(self.classes[label], float(row[label])) for label in ranked])

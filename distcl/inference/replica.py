@@ -1,6 +1,7 @@
 """What runs in each of Ray Serve's replicas. Every request names its model, so a new replica needs no briefing."""
 
 import asyncio
+import logging
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -57,7 +58,12 @@ class Replica:
             model.check(question)
             decoded = await asyncio.to_thread(model.frame.decode, picture, "the body")
         except InputError as error:
-            return {"error": str(error)}
+            return {
+                "error": str(error)
+                .replace("--top-k ", "?top_k=")
+                .replace("--task", "?task")
+                .replace("--reject", "?reject")
+            }
         return await self._batched(Job(model, decoded.pixels, question))
 
     @serve.batch(max_batch_size=BATCH_SIZE, batch_wait_timeout_s=0)  # what has come meanwhile; it waits for nothing
@@ -92,6 +98,7 @@ def deployed(cluster: ClusterConfig, capacity: Capacity) -> Iterator[DeploymentH
         ray_actor_options={"num_cpus": cluster.cpus_per_worker, "num_gpus": gpus},
         logging_config=quiet,
     )
+    logging.getLogger("ray.serve").disabled = True  # the server says what a user needs to know
     serve.start(proxy_location="Disabled", logging_config=quiet)
     try:
         yield serve.run(deployment.bind(cluster, gpus > 0), name=name, route_prefix=None)

@@ -33,6 +33,7 @@ POLL_SECONDS = 1.0
 """Between looks for another run at the path."""
 ATTEMPTS = 4
 """Of a request whose replicas die."""
+UPLOAD_SECONDS, STOP_SECONDS = 60, 10
 MOST_WAITING = 256
 """Requests, each with its body in memory. Further ones get the status 503."""
 
@@ -43,9 +44,11 @@ class Server:
     ) -> None:
         self.folder, self.read_config, self.replicas, self.most_bytes = folder, read_config, replicas, most_bytes
         self.edition: Edition
+        self.tried: object = None
 
     async def switch(self) -> None:
         """To the run that is at the path now, once the replicas have loaded it."""
+        self.tried = await asyncio.to_thread(self._mark)
         edition = await asyncio.to_thread(self._read)
         await self.replicas.broadcast("load", edition).results_async()
         self.edition = edition
@@ -69,17 +72,15 @@ class Server:
         return Starlette(routes=routes, exception_handlers={HTTPException: _refusal}, lifespan=following)
 
     async def _follow_the_path(self) -> None:
-        tried = await asyncio.to_thread(self._mark)
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if (mark := await asyncio.to_thread(self._mark)) in (tried, None):
+            if await asyncio.to_thread(self._mark) in (self.tried, None):
                 continue
             try:
                 await self.switch()
                 log.info("now serving the model %s", self.edition.name)
             except Exception as error:  # whatever is wrong with the new run, the old one still works
                 log.warning("still serving the model %s, as the new run cannot be: %s", self.edition.name, error)
-            tried = mark
 
     def _mark(self) -> object:
         """It changes with the run at the path and with each file that a copy brings. None while there is no run."""
@@ -109,10 +110,13 @@ class Server:
             raise HTTPException(415, "send the image's bytes as the body, not a form: curl --data-binary @FILE")
         body = bytearray()
         try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > self.most_bytes:
-                    raise too_large
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > self.most_bytes:
+                        raise too_large
+        except TimeoutError:
+            raise HTTPException(408, f"the body did not arrive within {UPLOAD_SECONDS} s") from None
         except ClientDisconnect:
             raise HTTPException(400, "the body was cut off") from None
         return bytes(body)
@@ -130,20 +134,26 @@ def run_server(server: Server, listener: socket.socket) -> None:
         log.info(
             "serving the model %s at http://%s:%d", server.edition.name, f"[{host}]" if ":" in host else host, port
         )
-        config = uvicorn.Config(server.application(), log_config=None, access_log=False, limit_concurrency=MOST_WAITING)
+        config = uvicorn.Config(
+            server.application(),
+            log_config=None,
+            access_log=False,
+            limit_concurrency=MOST_WAITING,
+            timeout_graceful_shutdown=STOP_SECONDS,
+        )
         await uvicorn.Server(config).serve([listener])
 
     asyncio.run(main())
 
 
 def _question(request: Request) -> Question:
-    for key in request.query_params.keys() - Question._fields:
-        raise HTTPException(400, f"?{key} is unknown; {suggest(key, Question._fields)}")
+    options = dict(request.query_params)
+    if unknown := [key for key in options if key not in Question._fields]:
+        raise HTTPException(400, f"?{unknown[0]} is unknown; {suggest(unknown[0], Question._fields)}")
+    if options.get("reject") == "":  # a bare `?reject`
+        options["reject"] = "true"
     try:
-        # A bare `?reject` is a yes.
-        return _QUESTION.validate_python(
-            {key: value or key == "reject" or "" for key, value in request.query_params.items()}
-        )
+        return _QUESTION.validate_python(options)
     except ValidationError as error:
         first = error.errors()[0]
         raise HTTPException(400, f"?{first['loc'][0]}: {first['msg']}") from None

@@ -69,6 +69,8 @@ class RunFolder(Folder):
         """A finished run's last checkpoint. An earlier one never stands in for it."""
         summary, checkpoints = self.summary(), Checkpoints(self)
         remedy = "`distcl resume` learns it again, if the data is still there"
+        if summary.get("edited"):
+            remedy = "edit the earlier run again"
         try:
             parts = checkpoints.load()
             state = RunState.of(parts) if parts else None
@@ -96,10 +98,10 @@ class RunFolder(Folder):
             state = self._inherit(origin)
             checkpoints.save(state.parts(config))
             return state
-        if self.has("summary.json") and self.summary()["inherited_tasks"]:
-            raise DamagedError(f"{self.location} has lost what it inherited, and cannot be repaired: update again")
-        if self.has("summary.json") and self.summary().get("edited"):
-            raise DamagedError(f"{self.location} has lost its model, and cannot be repaired: edit again")
+        summary = self.summary() if self.has("summary.json") else {}
+        if summary.get("edited") or summary.get("inherited_tasks"):
+            verb = "edit" if summary.get("edited") else "update"
+            raise DamagedError(f"{self.location} has lost what it inherited, and cannot be repaired: {verb} again")
         return None
 
     def is_finished(self) -> bool:

@@ -86,6 +86,8 @@ class Record(BaseModel, frozen=True):
     limits: list[float]
     fingerprint: str | None
     """Of the data. None until it has been read."""
+    trace: str | None = None
+    """Where classes that an edit removed have left one."""
     seconds: float = 0
     timeline: list[TimelineRow] = []
 

@@ -17,7 +17,7 @@ from distcl.common.calibration import Estimates
 from distcl.common.randomness import Key
 from distcl.methods.baselines.config import LdaConfig
 from distcl.methods.baselines.frozen import Fitter, FrozenFeatures, without_copy
-from distcl.methods.baselines.leave_one_out import LeaveOneOut
+from distcl.methods.baselines.leave_one_out import LeaveOneOut, distinct_images
 from distcl.methods.baselines.scatter import ClassScatter, PooledScatter, log_scores
 from distcl.methods.shared.footprint import FLOAT, Need, Scale
 from distcl.methods.state import Entry
@@ -54,7 +54,7 @@ class LdaFitter(Fitter[LdaConfig, Discriminant]):
         pooled = PooledScatter.of(classes, self.device)
         choices = SHRINKAGES if self.config.shrinkage == "auto" else (self.config.shrinkage,)
         shrinkage, estimates = choices[0], None
-        if len(classes) > 1 and len(pooled.variances):
+        if len(classes) > 1 and any(distinct_images(each) > 1 for each in classes):
             trial = LeaveOneOut(classes, pooled)
             shrinkage = min(choices, key=trial.loss)
             estimates = trial.estimates(shrinkage)

@@ -20,14 +20,17 @@ CLASS_STAND_INS, ALL_STAND_INS = 64, 2**15
 SAMPLE_ROWS = 2048
 """Stand-ins that choose the shrinkage and the temperature."""
 BLOCK_VALUES = 2**21
+DISTINCT_SHARE = 0.95
+"""Of a class's scatter. The axes beyond it are taken for differences between copies of one image."""
 
 
 class LeaveOneOut:
     def __init__(self, classes: list[ClassScatter], pooled: PooledScatter) -> None:
         self.pooled, axes = pooled, pooled.axes
         self.counts = axes.new_tensor([each.count for each in classes])
-        self.tried = [label for label, each in enumerate(classes) if each.count > 1]
-        self.images = sum(classes[label].count for label in self.tried)
+        distinct = [distinct_images(each) for each in classes]
+        self.tried = [label for label, count in enumerate(distinct) if count > 1]
+        self.images, self.distinct = sum(distinct[label] for label in self.tried), axes.new_tensor(distinct)
 
         each = min(CLASS_STAND_INS, max(2, ALL_STAND_INS // len(self.tried)))
         self.labels = torch.tensor(self.tried, device=axes.device).repeat_interleave(each)
@@ -56,9 +59,9 @@ class LeaveOneOut:
     def logits(self, rows: Tensor, shrinkage: float) -> Iterator[Tensor]:
         """Of these stand-ins, in blocks.
 
-        Taking out an image that deviates by e from a mean of n moves that mean by −e / (n − 1), and lowers the
-        scatter by k·e·eᵀ with k = n / (n − 1). In coordinates that whiten the whole scatter, Sherman and Morrison's
-        formula then makes the squared length of any v into |v|² + k (v·e)² / (1 − k |e|²).
+        Let a class have n distinct images, in c copies each. Taking out one that deviates by e moves the mean by
+        −e / (n − 1), and lowers the scatter by c·k·e·eᵀ with k = n / (n − 1). In coordinates that whiten the whole
+        scatter, Sherman and Morrison's formula then makes any v's squared length |v|² + ck (v·e)² / (1 − ck |e|²).
         """
         ridge = self.pooled.ridge(shrinkage)
         whiten = (self.pooled.variances + ridge).rsqrt()
@@ -66,24 +69,38 @@ class LeaveOneOut:
         for block in rows.split(max(1, BLOCK_VALUES // len(self.counts))):
             labels, e = self.labels[block], self.deviations[block] * whiten
             own, x = F.one_hot(labels, len(self.counts)).bool(), along[labels] + e
-            k = (self.counts / (self.counts - 1))[labels, None]
+            k, copies = (self.distinct / (self.distinct - 1))[labels, None], (self.counts / self.distinct)[labels, None]
             leverage = e.square().sum(1, keepdim=True)
             squares = torch.cdist(x, along).square() + torch.cdist(across[labels], across).square()
             products = (x * e).sum(1, keepdim=True) - e @ along.T
             squares, products = squares.where(~own, k**2 * leverage), products.where(~own, k * leverage)
-            distances = squares + k * products.square() / (1 - k * leverage).clamp(min=ROUNDING)
-            yield log_scores(ridge * distances, self.counts - own.float())
+            distances = squares + copies * k * products.square() / (1 - copies * k * leverage).clamp(min=ROUNDING)
+            yield log_scores(ridge * distances, self.counts - copies * own)
 
     def _sample(self, shrinkage: float) -> tuple[np.ndarray, np.ndarray]:
         logits = torch.cat(list(self.logits(self.sample, shrinkage)))
         return logits.cpu().numpy(), self.labels[self.sample].cpu().numpy()
 
 
+def distinct_images(scatter: ClassScatter) -> int:
+    """An image that was learned twice, or with the rest of its burst, adds no axis of any length to the scatter.
+
+    It must be left out together with its copies, or the model would seem far better than it is.
+    """
+    energy = np.square(scatter.root, dtype=float).sum(1)
+    if energy.sum() < ROUNDING:
+        return 1
+    if 4 * scatter.count > len(scatter.mean):  # the features' own size then limits the axes
+        return scatter.count
+    return 2 + int(np.searchsorted(energy.cumsum(), DISTINCT_SHARE * energy.sum()))
+
+
 def stand_ins(scatter: ClassScatter, count: int, axes: Tensor) -> Tensor:
     """Their deviations from the class's mean, along the `axes`. They depend on nothing but that class."""
-    rng, rank, spare = numpy_rng("stand-ins", scatter.count), len(scatter.root), scatter.count - 1 - len(scatter.root)
-    mixtures = rng.standard_normal((count, rank))
-    # A point on a sphere of count − 1 dimensions, of which the scatter has use for the first `rank`.
+    distinct = distinct_images(scatter)
+    rng, root = numpy_rng("stand-ins", distinct), scatter.root[: distinct - 1]
+    mixtures, spare = rng.standard_normal((count, len(root))), distinct - 1 - len(root)
+    # A point on a sphere of distinct − 1 dimensions, of which the scatter has use for the first ones.
     squares = np.square(mixtures).sum(1) + (rng.chisquare(spare, count) if spare else 0)
-    mixtures *= np.sqrt((1 - 1 / scatter.count) / squares)[:, None]
-    return torch.linalg.multi_dot([axes.new_tensor(mixtures), axes.new_tensor(scatter.root), axes.T])
+    mixtures *= np.sqrt((distinct - 1) / scatter.count / squares)[:, None]
+    return torch.linalg.multi_dot([axes.new_tensor(mixtures), axes.new_tensor(root), axes.T])

@@ -60,9 +60,14 @@ class RanpacFitter(Fitter[RanpacConfig, Regression]):
             gram.addmm_(expanded.T, expanded)
             sums.index_add_(0, block_labels, expanded)
 
-        rows = numpy_rng(*key, "ridge").permutation(len(labels))[:CHOOSING_IMAGES]
-        targets = F.one_hot(labels[rows].unique(return_inverse=True)[1])
-        ridge = max(choose_ridge((features[rows] @ expand).relu(), targets), ROUNDING * float(gram.diagonal().mean()))
+        if known and classes - len(known.sums) < 2:  # no task of the usual kind, and too little to choose by
+            ridge = known.ridge
+        else:
+            rows = numpy_rng(*key, "ridge").permutation(len(labels))[:CHOOSING_IMAGES]
+            ridge = choose_ridge(
+                (features[rows] @ expand).relu(), F.one_hot(labels[rows].unique(return_inverse=True)[1])
+            )
+        ridge = max(ridge, ROUNDING * float(gram.diagonal().mean()))
         damped = gram.double()
         damped.diagonal().add_(ridge)
         weight = torch.cholesky_solve(sums.T.double(), torch.linalg.cholesky(damped)).T.float()
