@@ -156,9 +156,10 @@ def test_ranpac_is_ridge_regression_on_all_the_data():
 
 
 @pytest.mark.parametrize("noise", [0.01, 1, 10])
-def test_ranpac_takes_the_penalty_with_the_least_held_out_error(noise):
-    x = torch.randn(50, 30).double()
-    y = x @ torch.randn(30, 2).double() + noise * torch.randn(50, 2)
+@pytest.mark.parametrize("width", [30, 60])
+def test_ranpac_takes_the_penalty_with_the_least_held_out_error(noise, width):
+    x = torch.randn(50, width).double()
+    y = x @ torch.randn(width, 2).double() + noise * torch.randn(50, 2)
 
     def error(ridge):
         return np.square(Ridge(ridge, fit_intercept=False).fit(x[:40], y[:40]).predict(x[40:]) - y[40:].numpy()).mean()

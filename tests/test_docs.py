@@ -48,7 +48,7 @@ def test_the_readme(installed, tmp_path):
     assert blocks("README.md")[2] in blocks("docs/own-data.md")[0]
 
 
-def test_the_own_data_page(installed, tmp_path):
+def test_the_own_data_and_upkeep_pages(installed, tmp_path):
     """With a tiny backbone from a file, so that nothing is downloaded."""
     images, labels = digits(4, 10)
     for name, rows in (
@@ -61,7 +61,9 @@ def test_the_own_data_page(installed, tmp_path):
     save_file(timm.create_model("test_vit").state_dict(), tmp_path / "w.safetensors")
     first, *rest = blocks("docs/own-data.md")[0].splitlines()
     first += " method.pretrained=test_vit method.pretrained_file=w.safetensors data.image_size=32"
-    output = follow("\n".join([first, "rm -r january w.safetensors", *rest]), tmp_path, installed)
+    upkeep = blocks("docs/upkeep.md")[0].replace("kiwi", "0").replace("gala", "1")
+    output = follow("\n".join([first, "rm -r january w.safetensors", *rest, upkeep]), tmp_path, installed)
+    assert json.loads((tmp_path / "runs/tidy/summary.json").read_text())["classes"] == ["apple", "2", "3"]
     assert float(re.search(r"All images +([\d.]+)%", output)[1]) > 70
     assert len((tmp_path / "labels.csv").read_text().splitlines()) == 41 and (tmp_path / "model.onnx").exists()
 

@@ -76,6 +76,13 @@ def test_it_updates_and_keeps_its_rule_for_pixels(name, tmp_path):
     assert distcl.evaluate(new, data, task=task, trust_code=True)["images"] == 40
 
 
+def test_its_photos_can_be_described_and_edited(tmp_path):
+    first, *others = distcl.info("runs/photos")["classes"]
+    edited = distcl.edit("runs/photos", out=tmp_path / "edited", remove=[first])
+    assert distcl.info(edited)["classes"] == dict.fromkeys(others)
+    assert {each.label for each in distcl.predict(edited, "inbox")} <= set(others)
+
+
 def test_evocl_keeps_the_search_that_it_was_made_with(tmp_path):
     assert distcl.load(update("runs/evocl", "new", tmp_path / "new")).config.method.selection == "truncation"
 

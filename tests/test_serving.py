@@ -53,7 +53,7 @@ def served(reference, tmp_path_factory):
         family = process.children(recursive=True)
         process.send_signal(signal.SIGTERM)
         process.wait(60)
-    assert "Traceback" not in (root / "log").read_text()
+    assert not re.search("Traceback|Warning", (root / "log").read_text())
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, 30)[1])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.experiments import EXPERIMENTS
 from benchmarks.tables.stored import COSTS, costs, figure, mean, stored
-from distcl.reporting.wording import duration, markdown_table
+from distcl.reporting.wording import markdown_table
 
 DATA = {"mnist": "MNIST", "fashion": "Fashion-MNIST", "cifar100": "CIFAR-100"}
 BOTH = ("final_accuracy", "average_incremental_accuracy")
@@ -165,23 +165,6 @@ def kcema():
         points = (figure(name, each, form="+.2f") for each in ("promotion", "base_forgetting"))
         rows.append([titles[key], figure(name, "final_accuracy"), *points, *costs(name)])
     return markdown_table(["Recipe", "Final", "Promotion", "Base forgetting", *COSTS], rows)
-
-
-def backbones():
-    rows = {name: row for name, row in stored("photos/choice").items() if isinstance(row, dict)}
-    readouts = list(next(iter(rows.values())))[1:]
-    cells = [
-        [f"`{name}`", f"{row['images_a_core_second']:.0f}", *(f"{100 * row[key]:.1f}" for key in readouts)]
-        for name, row in rows.items()
-    ]
-    return markdown_table(["Backbone", "Images a second, one core", *readouts], cells)
-
-
-def photos():
-    found = stored("photos/updates")
-    accuracies = (f"{100 * found[key]:.1f}" for key in ("accuracy", "linear_probe"))
-    cells = [*accuracies, duration(found["seconds"]), f"{found['parameters']:,}", f"{found['stored_bytes']:,}"]
-    return markdown_table(["After 9 updates", "Linear probe, all at once", *COSTS[1:]], [cells])
 
 
 def trainable():

@@ -5,4 +5,5 @@ method:
   backbone: mlp
   widths: [512]
   latent: 64
+  ridge: 0.003
   train: {epochs: 1, lr: 1e-4}

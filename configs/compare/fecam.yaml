@@ -5,4 +5,7 @@ method:
   backbone: mlp
   widths: [512]
   latent: 64
+  unit_length: true
+  shrink_diagonal: 1
+  shrink_rest: 1
   train: {epochs: 1, lr: 1e-5}

@@ -99,7 +99,8 @@ def deployed(cluster: ClusterConfig, capacity: Capacity) -> Iterator[DeploymentH
         logging_config=quiet,
     )
     logging.getLogger("ray.serve").disabled = True  # the server says what a user needs to know
-    serve.start(proxy_location="Disabled", logging_config=quiet)
+    without_warnings = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}}  # of Ray's about Ray's own calls
+    serve.start(proxy_location="Disabled", logging_config=quiet, controller_options=without_warnings)
     try:
         yield serve.run(deployment.bind(cluster, gpus > 0), name=name, route_prefix=None)
     finally:

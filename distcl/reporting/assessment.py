@@ -1,20 +1,15 @@
 """What `evaluate` has found, as tables for the terminal and the page."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from distcl.reporting.wording import percent
+from distcl.reporting.wording import Table, percent
 
 SHOWN_PAIRS = 10
-
-
-class Table(NamedTuple):
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
+NOTHING_SHARED = "The data has no class that both models know."
 
 
 def tables(found: dict[str, Any]) -> list[Table]:
-    """Those that have rows. The most telling come last, where a terminal shows them."""
+    """Those that have rows."""
     pairs = [[each["class"], each["label"], str(each["images"])] for each in found["confused"][:SHOWN_PAIRS]]
     unknown = [
         [name, each["taken_for"], percent(each["rejected"]), str(each["images"])]
@@ -47,9 +42,6 @@ def verdict(found: dict[str, Any]) -> list[str]:
         change = f"accuracy went from {percent(against['before'])} to {percent(against['after'])}"
         lines.append(f"On the classes that both models know, {change}." if against["images"] else NOTHING_SHARED)
     return lines
-
-
-NOTHING_SHARED = "The data has no class that both models know."
 
 
 def _accuracies(found: dict[str, Any]) -> Table:

@@ -129,32 +129,35 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     Console(width=1000).print(table)  # a terminal would otherwise cut figures short
 
 
-def print_summary(summary: dict[str, Any], folder: str) -> None:
-    for headings, rows in wording.changes(summary):
+def _print_titled(tables: list[wording.Table]) -> None:
+    for title, headings, rows in tables:
+        print(title)
         print_table(headings, rows)
         print()
+
+
+def print_summary(summary: dict[str, Any], folder: str) -> None:
+    _print_titled(wording.changes(summary))
     print_table([summary["method"], "Test", "Validation"], wording.figures(summary))
     _, meaning = wording.headline(summary)
     print("", meaning, wording.protocol(summary), wording.cost(summary), f"Saved in {folder}", sep="\n")
 
 
 def print_assessment(found: dict[str, Any]) -> None:
-    for table in assessment.tables(found):
-        print_table(table.headings, table.rows)
-        print()
+    _print_titled(assessment.tables(found))
     print(*assessment.verdict(found), sep="\n")
 
 
 def print_info(info: dict[str, Any]) -> None:
-    print_table(
-        ["Class", "Images"], [[name, "–" if count is None else f"{count:,}"] for name, count in info["classes"].items()]
-    )
+    def shown(value: object) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return f"{value:,}" if isinstance(value, int) else str(value or "–")
+
+    print_table(["Class", "Images"], [[name, shown(count)] for name, count in info["classes"].items()])
     print()
-    for key, value in info.items():
-        shown = (
-            len(value) if key == "classes" else {True: "yes", False: "no"}[value] if isinstance(value, bool) else value
-        )
-        print(f"{key.replace('_', ' ').capitalize()}: {shown or '–'}")
+    for key, value in (info | {"classes": len(info["classes"])}).items():
+        print(f"{key.replace('_', ' ').capitalize()}: {shown(value)}")
 
 
 def print_comparison(comparison: Comparison) -> None:

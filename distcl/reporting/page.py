@@ -37,7 +37,8 @@ def run_page(
 ) -> str:
     """`pictures`: for each name, some images of every class."""
     curves = {"test": [summary["incremental_accuracy"]], "validation": [summary["validation"]["incremental_accuracy"]]}
-    curves = {name: seeds for name, seeds in curves.items() if any(value is not None for value in seeds[0])}
+    least = 2 if summary["inherited_tasks"] else 1  # an update has figures for the tasks of its first run alone
+    curves = {name: seeds for name, seeds in curves.items() if len(seeds[0]) - seeds[0].count(None) >= least}
     charts = {"Accuracy after each task": plots.accuracy_curves(curves)} if curves else {}
     charts |= {chart.title: svg for chart in config.method.charts if (svg := plots.metric_chart(chart, metrics))}
     if timeline:

@@ -1,10 +1,16 @@
 """How the terminal and the page put a run's figures."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 NOTICEABLE_LOSS = 0.03
+
+
+class Table(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
 
 
 def percent(fraction: float | None) -> str:
@@ -52,15 +58,16 @@ def figures(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     return [(name, percent(test), percent(validation)) for name, (test, validation) in rows.items()]
 
 
-def changes(summary: dict[str, Any]) -> list[tuple[list[str], list[list[str]]]]:
-    """What an update did, as tables: their headings and their rows."""
+def changes(summary: dict[str, Any]) -> list[Table]:
+    """What an update did."""
     if not summary["changes"]:
         return []
+    new, losses = _new_classes(summary["changes"]["new_classes"]), _losses(summary["changes"]["expected_loss"])
     tables = [
-        (["New class", "Most like", "Taken for it"], _new_classes(summary["changes"]["new_classes"])),
-        (["Old class", "Expected loss, in points"], _losses(summary["changes"]["expected_loss"])),
+        Table("What the update brought", ["New class", "Most like", "Taken for it"], new),
+        Table("What it may cost, on images like those learned", ["Old class", "Expected loss, in points"], losses),
     ]
-    return [(headings, rows) for headings, rows in tables if rows]
+    return [table for table in tables if table.rows]
 
 
 def _new_classes(classes: list[dict[str, Any]]) -> list[list[str]]:

@@ -40,9 +40,12 @@ def choose_ridge(expanded: Tensor, targets: Tensor) -> float:
     """The λ whose fit to four fifths of the rows has the least squared error on the rest."""
     cut = len(expanded) * 4 // 5
     fitted, held_out = expanded[:cut].double(), expanded[cut:].double()
-    # In the dual form, whose matrix has a row for each image, one decomposition serves every λ.
-    values, vectors = torch.linalg.eigh(fitted @ fitted.T)
-    left, right = held_out @ fitted.T @ vectors, vectors.T @ targets[:cut].double()
+    is_wide = cut < expanded.shape[1]  # the dual form, with a row for each image, is then the smaller
+    values, vectors = torch.linalg.eigh(fitted @ fitted.T if is_wide else fitted.T @ fitted)  # it serves every λ
+    if is_wide:
+        left, right = held_out @ fitted.T @ vectors, vectors.T @ targets[:cut].double()
+    else:
+        left, right = held_out @ vectors, vectors.T @ (fitted.T @ targets[:cut].double())
     errors = [F.mse_loss(left / (values.clamp(min=0) + ridge) @ right, targets[cut:].double()) for ridge in RIDGES]
     return float(RIDGES[int(torch.stack(errors).argmin())])
 
