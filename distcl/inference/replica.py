@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,7 +45,8 @@ class Job(NamedTuple):
 class Replica:
     def __init__(self, cluster: ClusterConfig, has_gpu: bool) -> None:
         self.cluster = cluster.model_copy(update={"gpus_per_worker": "auto" if has_gpu else 0})
-        self.models: dict[str, asyncio.Task[Model]] = {}
+        self.models: dict[str, asyncio.Future[Model]] = {}
+        self.compute = ThreadPoolExecutor(1)  # each thread would keep its own compiled kernels and its own helpers
         # Next, Serve opens a port on all interfaces, for a transport that is not used here. This is private API.
         open_port = serve_replica.add_port_to_grpc_server
         serve_replica.add_port_to_grpc_server = lambda server, address: open_port(server, "127.0.0.1:0")
@@ -68,13 +70,13 @@ class Replica:
 
     @serve.batch(max_batch_size=BATCH_SIZE, batch_wait_timeout_s=0)  # what has come meanwhile; it waits for nothing
     async def _batched(self, jobs: list[Job]) -> list[Answer]:
-        return await asyncio.to_thread(_answer, jobs)
+        return await asyncio.wrap_future(self.compute.submit(_answer, jobs))
 
     async def _model(self, edition: Edition) -> Model:
         """It keeps the last two, since requests for both may mingle during a switch."""
         if edition.name not in self.models:
             self.models = dict(list(self.models.items())[-1:])
-            self.models[edition.name] = asyncio.create_task(asyncio.to_thread(self._load, edition))
+            self.models[edition.name] = asyncio.wrap_future(self.compute.submit(self._load, edition))
         return await asyncio.shield(self.models[edition.name])
 
     def _load(self, edition: Edition) -> Model:
