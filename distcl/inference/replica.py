@@ -60,12 +60,8 @@ class Replica:
             model.check(question)
             decoded = await asyncio.to_thread(model.frame.decode, picture, "the body")
         except InputError as error:
-            return {
-                "error": str(error)
-                .replace("--top-k ", "?top_k=")
-                .replace("--task", "?task")
-                .replace("--reject", "?reject")
-            }
+            message = str(error).replace("--top-k ", "?top_k=").replace("--task ", "?task=")
+            return {"error": message.replace("--task", "?task").replace("--reject", "?reject")}
         return await self._batched(Job(model, decoded.pixels, question))
 
     @serve.batch(max_batch_size=BATCH_SIZE, batch_wait_timeout_s=0)  # what has come meanwhile; it waits for nothing
@@ -83,9 +79,8 @@ class Replica:
         state, config = ray.get(edition.content)
         model = Model(state, config, inline_pool(self.cluster))
         task = next(index for index, classes in enumerate(model.method.tasks) if classes)
-        model.answer(
-            [("", np.zeros(model.frame.shape, np.uint8))], Question(task if config.scenario.task_ids else None)
-        )
+        blank = np.zeros(model.frame.shape, np.uint8)  # the networks are built for the first answer
+        model.answer([("", blank)], Question(task if config.scenario.task_ids else None))
         return model
 
 
