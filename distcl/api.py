@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from distcl.common.plugins import require
 from distcl.common.signals import interrupting_on_sigterm
+from distcl.common.threads import usable_cores
 from distcl.engine import sweeps
 from distcl.errors import InputError
 from distcl.reporting.compare import Comparison, Entry
@@ -241,6 +242,7 @@ def evaluate(
         if task is not None and task >= tasks:
             raise InputError(f"--against {against}: that run has no task {task}")
     with opened(path, address, changes, trust_code, READING_KEYS) as model:
+        model.check_task(task)
         from distcl.inference import mistakes
         from distcl.inference.assessment import read_labelled
 
@@ -278,7 +280,7 @@ def serve(
         raise InputError("--replicas and --max-megabytes must be above 0")
     folder, changes = RunFolder(path), _only(overrides, "for a stored model")
     if address is None:
-        changes.setdefault("cluster.cpus_per_worker", max(1, (os.cpu_count() or 1) // replicas))
+        changes.setdefault("cluster.cpus_per_worker", max(1, usable_cores() // replicas))
     read_config = partial(folder.config, {"cluster": {}, **changes, "cluster.workers": replicas}, trust_code=trust_code)
     folder.summary()  # refuses an unfinished run before Ray starts
     from distcl.inference.serving import serve_forever

@@ -76,7 +76,7 @@ def test_leaving_out_is_fitting_again_without_the_image(dimensions):
 @pytest.mark.parametrize("count", [5, 50])
 def test_stand_ins_spread_as_the_images_do(count):
     images = torch.randn(count, 8) * torch.arange(1, 9)
-    drawn = stand_ins(ClassScatter.of(images), 100_000, torch.eye(8))
+    drawn = stand_ins(ClassScatter.of(images), len(images), 100_000, torch.eye(8))
     torch.testing.assert_close(drawn.T.cov(), images.T.cov(correction=0), atol=0.6, rtol=0.02)
 
 

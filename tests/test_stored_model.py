@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import distcl
 from distcl.models.pretrained import TimmTrunk
@@ -231,3 +232,23 @@ def test_a_stored_trunk_cannot_make_timm_fetch_anything(change, inputs, trunk, t
     monkeypatch.setattr("timm.create_model", None)
     with pytest.raises(distcl.InputError, match="not a plain model"):
         TimmTrunk(Trunk(**stored | change))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Image.fromarray])
+def test_a_generator_may_refill_one_image(wrap, reference):
+    def camera():
+        frame = wrap(IMAGES[0].copy())
+        for image in IMAGES:
+            if isinstance(frame, np.ndarray):
+                frame[:] = image
+            else:
+                frame.paste(Image.fromarray(image))
+            yield frame
+
+    expected = distcl.predict(reference("lda"), IMAGES)
+    assert len({each.label for each in expected}) == 6 and distcl.predict(reference("lda"), camera()) == expected
+
+
+def test_a_rename_keeps_the_pictures(reference, tmp_path):
+    renamed = distcl.edit(reference("esgr"), out=tmp_path / "renamed", rename={"0": "zero"})
+    assert Path(renamed, "samples.png").read_bytes() == Path(reference("esgr"), "samples.png").read_bytes()

@@ -1,10 +1,11 @@
 """What a device can do, and torch's global settings, changed for the length of a block."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+from distcl.common.threads import usable_cores
 
 MOST_FEEDING_THREADS = 8
 
@@ -18,7 +19,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def decoding_threads(device: torch.device) -> int:
     """One core cannot decode images as fast as a GPU takes them."""
-    feeding = min(MOST_FEEDING_THREADS, os.cpu_count() or 1) if device.type == "cuda" else 1
+    feeding = min(MOST_FEEDING_THREADS, usable_cores()) if device.type == "cuda" else 1
     return max(feeding, torch.get_num_threads())
 
 

@@ -2,10 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, starmap
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -68,19 +65,12 @@ class Frame:
             framed = np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(height, width, channels)
             return Decoded(framed.transpose(2, 0, 1), _digest(whole), lost_colour)
 
-    def decode_each(self, named: Sequence[tuple[str, Picture]], threads: int) -> list[Decoded | InputError]:
-        """For each origin and picture, the image or why there is none."""
-
-        def attempt(origin: str, picture: Picture) -> Decoded | InputError:
-            try:
-                return self.decode(picture, origin)
-            except InputError as error:
-                return error
-
-        size = math.ceil(len(named) / threads) or 1
-        shares = [named[start : start + size] for start in range(0, len(named), size)]
-        with ThreadPoolExecutor(threads) as executor:
-            return list(chain.from_iterable(executor.map(lambda share: list(starmap(attempt, share)), shares)))
+    def try_to_decode(self, picture: Picture, origin: str) -> Decoded | InputError:
+        """The image, or why there is none."""
+        try:
+            return self.decode(picture, origin)
+        except InputError as error:
+            return error
 
     def takes_as_it_is(self, images: np.ndarray) -> bool:
         """Whether `decode` would leave each of these [N, H, W, C] unchanged."""

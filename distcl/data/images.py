@@ -86,13 +86,11 @@ def decode_all(selections: list[Selection], frame: Frame, keep_colour: bool) -> 
             continue
         images = Images(np.empty((len(rows), *frame.shape), np.uint8), np.empty(len(rows), np.uint64))
         for position, row in enumerate(rows):
-            try:
-                images.values[position], images.digests[position], lost_colour = frame.decode(
-                    pictures.items[row], pictures.origins[row]
-                )
-            except InputError as error:
-                errors.append(str(error))
+            image = frame.try_to_decode(pictures.items[row], pictures.origins[row])
+            if isinstance(image, InputError):
+                errors.append(str(image))
                 continue
+            images.values[position], images.digests[position], lost_colour = image
             if lost_colour and keep_colour:
                 raise InputError(
                     f"{pictures.origins[row]} is in colour, but the first task's images made the model grey. To learn "

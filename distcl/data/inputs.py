@@ -14,6 +14,11 @@ class Inputs:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
+    @staticmethod
+    def neutral(shape: Shape) -> "Inputs":
+        """Standardising by these changes nothing."""
+        return Inputs(shape, mean=(0.0,) * shape[0], std=(1.0,) * shape[0])
+
 
 @dataclass(frozen=True)
 class Past:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from distcl.common.threads import map_on_threads
 from distcl.data.distortions import Distortion
 from distcl.data.encoded import Encoded
 from distcl.data.inputs import Inputs
@@ -47,12 +47,11 @@ class Split(Bulky):
             return self.values
         images = np.empty((len(self), *self.values[0].shape), np.uint8)
 
-        def decode(rows: np.ndarray) -> None:
-            for row, image in zip(rows, self.values[rows]):
-                images[row] = image.decode() if isinstance(image, Encoded) else image
+        def decode(row: int) -> None:
+            image = self.values[row]
+            images[row] = image.decode() if isinstance(image, Encoded) else image
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            list(threads.map(decode, np.array_split(np.arange(len(self)), math.ceil(len(self) / 32))))
+        map_on_threads(decode, range(len(self)), torch.get_num_threads())
         return images
 
     @property

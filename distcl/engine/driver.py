@@ -9,7 +9,6 @@ import numpy as np
 from distcl.data.classes import some_of
 from distcl.data.scenarios import Scenario
 from distcl.data.split import Split, Task
-from distcl.engine.changes import changes
 from distcl.engine.evaluation import Evaluator
 from distcl.engine.recorder import Recorder
 from distcl.methods.base import AnyMethod, create_method
@@ -67,16 +66,8 @@ class Driver:
         log.info("learning the %d held-out images too", len(images))
         task = Task(len(self.method.tasks), range(classes, classes), images)
         self.method.learn(task, self.recorder.workspace(task.index))
-        self.recorder.finish_held_out(images.labels, self.method.model, figures | self.description())
-
-    def description(self) -> Summary:
-        """What the summary says of the model as it stands."""
-        last = self.recorder.state.history[-1]
-        return {
-            **self.method.costs,
-            "calibrated": bool(self.method.estimates or last.calibration),
-            "changes": last.before_update and changes(last.before_update, self.method, self.scenario.classes),
-        }
+        description = self.evaluator.description(self.method, self.recorder.state.history[-1])
+        self.recorder.finish_held_out(images.labels, self.method.model, figures | description)
 
     def _stored_method(self) -> AnyMethod:
         state = self.recorder.state

@@ -8,7 +8,7 @@ import numpy as np
 from distcl.common.calibration import Calibration
 from distcl.data.scenarios import Scenario
 from distcl.data.split import Split, Task
-from distcl.engine.changes import before_update
+from distcl.engine.changes import before_update, changes
 from distcl.engine.metrics import accuracy, accuracy_figures, class_figures, difference, tally
 from distcl.methods.base import AnyMethod
 from distcl.reporting.wording import percent
@@ -133,6 +133,14 @@ class Evaluator:
             aware = history[-1] if self.config.task_ids else self._tallies(self.test.answers(method, 0, task_ids=True))
             summary["task_aware_accuracy"] = accuracy(*aware)
         return summary | self._confusion(method)
+
+    def description(self, method: AnyMethod, last: TaskResult) -> Summary:
+        """What the summary says of the model as it stands."""
+        return {
+            **method.costs,
+            "calibrated": method.calibration(last.calibration) is not None,
+            "changes": last.before_update and changes(last.before_update, method, self.names),
+        }
 
     def _calibration(self) -> Calibration | None:
         if not self.validation.sample:

@@ -60,7 +60,8 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> Summary:
                 figures = evaluator.figures(driver.method, recorder.state.history)
                 if config.data.learn_held_out and any(scenario.held_out):
                     driver.learn_held_out(figures)
-            return recorder.finish(figures | driver.description(), driver.method.pictures())
+            figures |= evaluator.description(driver.method, recorder.state.history[-1])
+            return recorder.finish(figures, driver.method.pictures())
 
 
 def _check_memory(config: Config, setup: Setup, on_this_machine: bool) -> None:
@@ -70,8 +71,7 @@ def _check_memory(config: Config, setup: Setup, on_this_machine: bool) -> None:
         shape = (setup.embedding_trunk.features, 1, 1)
     else:
         plan.check_memory(setup.frame, config.method.sees_old_data, on_this_machine)
-    inputs = Inputs(shape, mean=(0.0,) * shape[0], std=(1.0,) * shape[0])
-    method = create_method(config.method, inputs, inline_pool(ClusterConfig()), setup.model, tasks=[])
+    method = create_method(config.method, Inputs.neutral(shape), inline_pool(ClusterConfig()), setup.model, tasks=[])
     images, new_classes = plan.learned_images(all_tasks=False), max(map(len, plan.groups))
     method.check_memory(len(plan.classes), images, on_this_machine, new_classes)
 

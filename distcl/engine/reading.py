@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 import torch
 
+from distcl.common.threads import map_on_threads
 from distcl.common.torch_settings import decoding_threads
 from distcl.data.encoded import Encoded
 from distcl.data.frames import Decoded, Frame
@@ -40,7 +41,7 @@ class Reader:
 
     def read(self, shard: Shard) -> dict[str, Found]:
         """It leaves out the images that cannot be learned."""
-        attempts = self.frame.decode_each(list(shard.items()), self.threads)
+        attempts = map_on_threads(lambda key: self.frame.try_to_decode(shard[key], key), list(shard), self.threads)
         decoded = {
             key: image
             for key, image in zip(shard, attempts)

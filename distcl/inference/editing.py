@@ -45,10 +45,11 @@ def edit(
         # The path of an update's data may well be a class's name.
         config = config.model_copy(update={"data": config.data.model_copy(update={"source": target.address})})
     state = dataclasses.replace(state, summary=summary).noting(classes=list(groups))
+    method = create_method(config.method, state.record.inputs, pool, state.model, state.record.task_classes)
     with target.creating(config, state=state):
         checkpoints = Checkpoints(target)
         checkpoints.load()
-        return finish_run(checkpoints, config, state, summary, pictures={})
+        return finish_run(checkpoints, config, state, summary, method.pictures())
 
 
 def plan_groups(classes: list[str], remove: Iterable[str], rename: Renames) -> Groups:
@@ -108,7 +109,7 @@ def _regrouped(state: RunState, config: Config, pool: Pool, groups: Groups) -> t
             raise InputError(f"--rename: in a 'task' scenario, '{name}' cannot merge classes of different tasks")
     inputs = record.inputs
     if config.method.learns_from_features:  # its mean is over the first task's images, and no readout uses it
-        inputs = Inputs(inputs.shape, (0.0,) * inputs.shape[0], (1.0,) * inputs.shape[0])
+        inputs = Inputs.neutral(inputs.shape)
     method = create_method(config.method, inputs, pool, state.model, record.task_classes)
     where, removes = method.regroup(members), sum(map(len, members)) < len(record.classes)
     trace = where if removes else None
@@ -144,5 +145,5 @@ def _regrouped(state: RunState, config: Config, pool: Pool, groups: Groups) -> t
         "confusion_matrix": None,
         "data_hash": hashlib.sha256(encode(method.state)).hexdigest(),
         "seconds": 0.0,
-        "calibrated": bool(method.estimates or blank[-1].calibration),
+        "calibrated": method.calibration(blank[-1].calibration) is not None,
     }

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from distcl.common.calibration import LEAST_IMAGES, probabilities
+from distcl.common.threads import map_on_threads
 from distcl.common.torch_settings import decoding_threads
 from distcl.data.distortions import Distortion
 from distcl.data.frame_choice import refuse_unsuited
@@ -30,7 +31,6 @@ from distcl.inference.inputs import Input, pictures_in
 from distcl.inference.prediction import Prediction, Question
 from distcl.methods.base import create_method
 from distcl.models.embedder import Embedder
-from distcl.runtime.inline import InlineBackend
 from distcl.runtime.pool import Pool
 from distcl.settings.config import Config
 from distcl.store.state import RunState
@@ -49,8 +49,7 @@ class Model:
         self.classes = record.classes
         """Their names, in the order learned."""
         self.method = create_method(config.method, record.inputs, pool, state.model, record.task_classes)
-        estimates = self.method.estimates
-        self.calibration = estimates.calibration if estimates else state.history[-1].calibration
+        self.calibration = self.method.calibration(state.history[-1].calibration)
         self.temperature = self.calibration.temperature if self.calibration else 1.0
         self.embedding_trunk = self.method.trunk if config.method.learns_from_features else None
         self._embedder = pool.host(Embedder, self.embedding_trunk) if self.embedding_trunk else None
@@ -87,7 +86,7 @@ class Model:
             (each.path if isinstance(each, File) else str(i), each) for i, each in enumerate(pictures_in(inputs))
         )
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
-        if all(isinstance(each, str | os.PathLike) for each in given):  # files can be counted without being held
+        if all(isinstance(each, str | os.PathLike | Picture) for each in given):  # they can be counted at no cost
             named = list(named)
         return self._label(named, question, unreadable)
 
@@ -107,14 +106,17 @@ class Model:
         refuse_broken(errors)
         return Assessment(self.classes_of(task), pictures, predictions)
 
-    def check(self, question: Question) -> None:
-        task, tasks = question.task, f"from 0 to {len(self.method.tasks) - 1}"
+    def check_task(self, task: int | None) -> None:
+        tasks = f"from 0 to {len(self.method.tasks) - 1}"
         if task is None and self.config.scenario.task_ids:
             raise InputError(f"this model was trained with task ids: give the images' task with --task, {tasks}")
         if task is not None and not 0 <= task < len(self.method.tasks):
             raise InputError(f"--task {task}: this model's tasks run {tasks}")
         if task is not None and not self.method.tasks[task]:
             raise InputError(f"--task {task}: that task has no class of its own")
+
+    def check(self, question: Question) -> None:
+        self.check_task(question.task)
         if question.top_k < 1:
             raise InputError(f"--top-k {question.top_k}: it must be at least 1")
         if question.reject and not self.can_reject:
@@ -173,16 +175,19 @@ class Model:
 
     def _decoded(self, named: Iterable[Named]) -> Iterator[list[tuple[str, Decoded | InputError]]]:
         """In batches. Unless this machine's cores label them too, the next is decoded while one is labelled."""
-        backend = self.pool.backend
-        device = backend.worker.device if isinstance(backend, InlineBackend) else None
+        device = self.pool.backend.device_here
         threads = decoding_threads(device) if device else torch.get_num_threads()
         size = SHARD if self.method.trunk else min(SHARD_IMAGES, SHARD_VALUES // math.prod(self.frame.shape))
         size, waiting = max(1, min(size * self.pool.size, MOST_SCORES // len(self.classes))), iter(named)
 
+        def decode(each: Named) -> tuple[str, Decoded | InputError]:
+            name, picture = each
+            return name, self.frame.try_to_decode(picture, f"input {name}" if name.isdigit() else name)
+
         def next_batch() -> list[tuple[str, Decoded | InputError]]:
-            batch = list(islice(waiting, size))
-            origins = [(f"input {name}" if name.isdigit() else name, picture) for name, picture in batch]
-            return [(name, image) for (name, _), image in zip(batch, self.frame.decode_each(origins, threads))]
+            if isinstance(named, list):
+                return map_on_threads(decode, list(islice(waiting, size)), threads)
+            return list(map(decode, islice(waiting, size)))  # each at once: a generator may refill one array
 
         if device and device.type == "cpu":
             yield from iter(next_batch, [])

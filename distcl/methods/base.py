@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from distcl.common import memory
-from distcl.common.calibration import Estimates
+from distcl.common.calibration import Calibration, Estimates
 from distcl.common.plugins import import_own
 from distcl.data.inputs import Inputs
 from distcl.data.split import Split, Task
@@ -75,6 +75,10 @@ class Method(ABC, Generic[ConfigT]):
     def estimates(self) -> Estimates | None:
         """How it would do on new images, if its statistics can tell."""
         return None
+
+    def calibration(self, measured: Calibration | None) -> Calibration | None:
+        """That of its own estimates, or else the one `measured` on validation images."""
+        return self.estimates.calibration if self.estimates else measured
 
     def regroup(self, groups: list[list[int]]) -> str | None:
         """Makes one class of each group of classes, and drops those in none. It says where these leave a trace."""

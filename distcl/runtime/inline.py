@@ -10,6 +10,7 @@ from distcl.runtime.worker import Worker
 class InlineBackend:
     def __init__(self, device: torch.device, cpus: int = 1) -> None:
         self.workers = [0]
+        self.device_here: torch.device | None = device
         self.worker = Worker(device, cpus)
         self.requests: dict[int, Request] = {}
 

@@ -8,6 +8,7 @@ import uuid
 from typing import Any, NamedTuple
 
 import ray
+import torch
 from ray.exceptions import RayTaskError
 from rich.text import Text
 
@@ -42,6 +43,7 @@ class ActorBackend:
 
     def __init__(self, count: int, gpus: float, config: ClusterConfig) -> None:
         self.workers: list[int] = []
+        self.device_here: torch.device | None = None
         self.actors: dict[int, Any] = {}
         self.count, self.gpus, self.config = count, gpus, config
         self._packer, self._prefix = Packer(), uuid.uuid4().hex

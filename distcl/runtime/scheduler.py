@@ -10,6 +10,8 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from distcl.errors import DistclError
 from distcl.runtime.requests import Invocation, Recipe, Request
 from distcl.runtime.timeline import Span, Timeline
@@ -27,6 +29,8 @@ class Backend(Protocol):
     """Where workers live. Each has a number, which a replacement does not reuse."""
 
     workers: list[int]
+    device_here: torch.device | None
+    """The worker's, if it is inside this process."""
 
     def send(self, requests: dict[int, Request], together: bool) -> None:
         """By worker. If they are wanted `together`, no result is of use before the last."""

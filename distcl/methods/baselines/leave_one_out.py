@@ -34,7 +34,7 @@ class LeaveOneOut:
 
         each = min(CLASS_STAND_INS, max(2, ALL_STAND_INS // len(self.tried)))
         self.labels = torch.tensor(self.tried, device=axes.device).repeat_interleave(each)
-        self.deviations = torch.cat([stand_ins(classes[label], each, axes) for label in self.tried])
+        self.deviations = torch.cat([stand_ins(classes[label], distinct[label], each, axes) for label in self.tried])
         """[N, rank]: from their class's mean, along the pooled axes, which span them."""
         means = axes.new_tensor(np.stack([each.mean for each in classes]))
         means -= means.mean(0)
@@ -95,9 +95,8 @@ def distinct_images(scatter: ClassScatter) -> int:
     return 2 + int(np.searchsorted(energy.cumsum(), DISTINCT_SHARE * energy.sum()))
 
 
-def stand_ins(scatter: ClassScatter, count: int, axes: Tensor) -> Tensor:
+def stand_ins(scatter: ClassScatter, distinct: int, count: int, axes: Tensor) -> Tensor:
     """Their deviations from the class's mean, along the `axes`. They depend on nothing but that class."""
-    distinct = distinct_images(scatter)
     rng, root = numpy_rng("stand-ins", distinct), scatter.root[: distinct - 1]
     mixtures, spare = rng.standard_normal((count, len(root))), distinct - 1 - len(root)
     # A point on a sphere of distinct − 1 dimensions, of which the scatter has use for the first ones.
