@@ -31,7 +31,7 @@ def accuracy(name, keys, features, labels, learn):
 def measure():
     sets = {"grocery": {name: files[:ALL] for name, files in images_of("grocery").items()}, "cifar100": some_of_cifar()}
     rows = []
-    for size in (112, 168, 224):
+    for size in (112, 168, 224, 280):
         trunk = Features("photos", f"data.image_size={size}")
         for data, classes in sets.items():
             files, labels = flat(classes)
