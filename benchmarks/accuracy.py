@@ -33,7 +33,7 @@ LEFT_OUT = (
 
 def essence(config):
     """What decides a result, but for the seed."""
-    tree = config.model_dump(include={"data", "scenario", "method"})
+    tree = config.for_device(gpu=False).model_dump(include={"data", "scenario", "method"})
     tree["data"]["source"] = Path(config.data.source).name
     for key in ("generators_from", "chunk"):  # a chunk's size changes rounding alone, as hardware does
         tree["method"].pop(key, None)

@@ -32,7 +32,7 @@ def middle_task():
     data = Split(rng.integers(0, 256, (54_000, *inputs.shape), np.uint8), rng.integers(0, 10, 54_000))
     actions = rng.integers(0, 2, (config.rollouts, sum(shared.widths) + 2 * config.new))
     candidates = [(number, decode(string, shared)) for number, string in enumerate(actions)]
-    groups = [candidates[start : start + config.group] for start in range(0, len(candidates), config.group)]
+    groups = [candidates[start : start + config.group_size] for start in range(0, len(candidates), config.group_size)]
     return ((0, 5), shared, inputs, data), groups
 
 

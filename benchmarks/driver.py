@@ -15,6 +15,7 @@ from benchmarks.common import in_turns, publish
 from distcl.methods.evocl import evolution
 from distcl.methods.evocl.weighted import Scores
 from distcl.runtime import ray_backend
+from distcl.runtime.capacity import Allotment
 from distcl.runtime.local import start_local_ray
 from distcl.runtime.pool import Pool, gather
 from distcl.runtime.timeline import coarsened
@@ -121,7 +122,7 @@ def generation_costs(pool):
 def with_actors():
     most = min(64, psutil.virtual_memory().available // ACTOR_BYTES // 8 * 8)
     start_local_ray(num_cpus=most, object_store_memory=2**30)
-    backend = ray_backend.ActorBackend(most, 0, ClusterConfig())
+    backend = ray_backend.ActorBackend(Allotment(most, 1, 0), ClusterConfig())
     backend.start()
     everyone, costs = sorted(backend.workers), {}
     for count in sorted({2, 8, 16, 32, most}):

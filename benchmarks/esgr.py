@@ -28,7 +28,7 @@ def images(classes=1, shape=(1, 28, 28)):
 
 def through_pool(pool, config, data, jobs):
     """As in a run: in slices, whose progress comes back to the driver."""
-    work = Workspace(0, 0, pool, ClusterConfig().checkpoint_seconds / 3)
+    work = Workspace(0, 0, pool, ClusterConfig().checkpoint_interval(remote=False) / 3)
     gather([work.train_in_background(f"generator {n}", GanTraining, config, data) for n in range(jobs)])
 
 

@@ -21,6 +21,7 @@ from distcl.methods.base import create_method
 from distcl.methods.cleas.rollouts import Rollouts
 from distcl.methods.rehearsal.gan import GanTraining
 from distcl.methods.seed.expert import StoredGaussians
+from distcl.runtime.capacity import Allotment
 from distcl.runtime.local import start_local_ray
 from distcl.runtime.pool import Pool, gather
 from distcl.runtime.ray_backend import ActorBackend
@@ -116,7 +117,7 @@ def cleas_step(pool, arguments, group, groups):
 def main():
     torch.set_num_threads(1)
     start_local_ray(num_cpus=max(WORKERS))
-    backend, rows = Metered(max(WORKERS), 0, ClusterConfig()), []
+    backend, rows = Metered(Allotment(max(WORKERS), 1, 0), ClusterConfig()), []
     backend.start()
     everyone, (arguments, groups) = list(backend.workers), cleas.middle_task()
     for workers in WORKERS:

@@ -63,7 +63,7 @@ def pgpe(settings, seconds, method, task_problem, data, start, work):
         matrices = [
             layer.matrices(genes) for layer, genes in zip(space.layers, space.genes(genomes.as_subclass(torch.Tensor)))
         ]
-        return objective.parts(matrices, objective.batch(rng)).sum(1)
+        return objective.parts(matrices, objective.batch_of(torch.tensor(objective.draw_rows(rng)))).sum(1)
 
     problem = Problem("min", losses, solution_length=space.size, vectorized=True, store_solution_stats=False)
     settings = dict(settings)

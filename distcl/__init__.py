@@ -19,6 +19,7 @@ from distcl.api import (
     sweep,
     update,
 )
+from distcl.common.threads import spin_briefly
 from distcl.errors import DistclError, InputError
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ __all__ = [
     "sweep",
     "update",
 ]
+
+spin_briefly()
 
 _NEED_TORCH = {"Method": "methods.base", "Model": "inference.model", "Prediction": "inference.prediction"}
 

@@ -6,16 +6,17 @@ A stored run may name a module of its author's. A verb that needs that module im
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from distcl.common.memory import without_garbage_collection
 from distcl.common.plugins import require
 from distcl.common.signals import interrupting_on_sigterm
 from distcl.common.threads import usable_cores
-from distcl.engine import sweeps
+from distcl.engine import sweep_schedule, sweeps
 from distcl.errors import InputError
 from distcl.reporting.compare import Comparison, Entry
 from distcl.reporting.console import logging_to, showing_progress
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from distcl.inference.inputs import Input
     from distcl.inference.model import Model
     from distcl.inference.prediction import Prediction
+    from distcl.runtime.connect import Cluster
     from distcl.runtime.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -96,6 +98,13 @@ def resume(
         changes["data.source"] = locate(changes["data.source"])
     if folder.has("sweep.json"):
         return _sweep(Folder(path), changes, address, progress, trust_code)
+    return resume_run(folder, changes, address, progress, trust_code)
+
+
+def resume_run(
+    folder: RunFolder, changes: dict[str, Any], where: "Cluster | str | None", progress: bool, trust_code: bool
+) -> Run:
+    """`where`: an address, or a cluster that outlasts the run."""
     if folder.is_finished():
         folder.described_config()  # it must open, too
         return Run(folder.location, folder.summary())
@@ -103,7 +112,7 @@ def resume(
     folder.refuse_edits(config, trust_code)
     folder.make("checkpoints")
     with folder.locked():
-        return _execute(config, folder, address, progress)
+        return _execute(config, folder, where, progress)
 
 
 def update(
@@ -125,8 +134,8 @@ def update(
     _refuse_inside(target, source)
     fresh = {"data.source": locate(data), "scenario.tasks": len(source.summary()["accuracy_matrix"]) + 1}
     fresh |= {f"method.{key}": type(old.method).model_fields[key].default for key in old.method.shortcuts}
-    about_old_data = {"scenario.class_order": "natural", "data.layout": ""}
-    config = source.config(about_old_data | parse_overrides(overrides) | fresh, trust_code=trust_code)
+    chosen_anew = {"scenario.class_order": "natural", "data.layout": "", "cluster.cpus_per_worker": "auto"}
+    config = source.config(chosen_anew | parse_overrides(overrides) | fresh, trust_code=trust_code)
     for key in (*FIXED_KEYS, *(f"method.{key}" for key in old.method.fixed)):
         if reduce(getattr, key.split("."), config) != reduce(getattr, key.split("."), old):
             raise InputError(f"{key} cannot change in an update: the stored model depends on it")
@@ -152,9 +161,10 @@ def edit(
     source, target = RunFolder(path), RunFolder(out)
     config = source.config(trust_code=trust_code)
     _refuse_inside(target, source)
-    from distcl.inference import editing
+    with without_garbage_collection():
+        from distcl.inference import editing
 
-    return Run(target.location, editing.edit(source, target, config, _local_pool(), remove, rename))
+    return Run(target.location, editing.edit(source, target, config, _local_pool(ClusterConfig()), remove, rename))
 
 
 def info(path: Location) -> dict[str, Any]:
@@ -195,9 +205,9 @@ def sweep(
     return _sweep(folder, {}, address, progress, trust_code=True)
 
 
-def load(path: Location, *, trust_code: bool = False) -> "Model":
-    """Opens a finished run's model, in this process."""
-    with opened(path, trust_code=trust_code) as model:
+def load(path: Location, overrides: Overrides = (), *, trust_code: bool = False) -> "Model":
+    """Opens a finished run's model, in this process. `cluster.gpus_per_worker=0` keeps it on the CPU."""
+    with opened(path, overrides=overrides, trust_code=trust_code) as model:
         return model
 
 
@@ -346,22 +356,25 @@ def opened(
     folder = RunFolder(path)
     config = folder.config({"cluster": {}} | _only(overrides, "for a stored model", data_keys), trust_code=trust_code)
     state, _ = folder.final()
-    from distcl.inference.model import Model
-    from distcl.runtime.connect import open_pool
+    with without_garbage_collection():
+        from distcl.inference.model import Model
+        from distcl.runtime.connect import open_pool
 
     if address is None:
-        yield Model(state, config, _local_pool())
+        yield Model(state, config, _local_pool(config.cluster))
         return
     with open_pool(config.cluster, 2**16, address, config.method.own_code()) as pool:
         yield Model(state, config, pool)
 
 
-def _local_pool() -> "Pool":
+def _local_pool(config: ClusterConfig) -> "Pool":
     import torch
 
     from distcl.runtime.connect import inline_pool
 
-    return inline_pool(ClusterConfig(cpus_per_worker=torch.get_num_threads()))
+    if config.cpus_per_worker == "auto":
+        config = config.model_copy(update={"cpus_per_worker": torch.get_num_threads()})
+    return inline_pool(config)
 
 
 def _refuse_inside(target: RunFolder, source: RunFolder) -> None:
@@ -371,10 +384,9 @@ def _refuse_inside(target: RunFolder, source: RunFolder) -> None:
 
 def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progress: bool, trust_code: bool) -> Sweep:
     members = sweeps.members_of(folder, changes, trust_code)
-    options = ["--trust-code"] if trust_code else []
-    options += [f"{key}={value}" for key, value in changes.items() if key.startswith("data.")]
+    finding = {key: value for key, value in changes.items() if key.startswith("data.")}
     with folder.locked(), _logged(folder, progress):
-        failures = sweeps.finish(folder, members, address, options)
+        failures = sweep_schedule.finish(folder, members, address, finding, trust_code)
         comparison = _compare([folder.location])
         if comparison.rows:
             folder.write("results.parquet", comparison.render(".parquet"))
@@ -382,16 +394,21 @@ def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progres
     return Sweep(folder.location, comparison, failures)
 
 
-def _execute(config: Config, folder: RunFolder, address: str | None, progress: bool) -> Run:
+def _execute(config: Config, folder: RunFolder, where: "Cluster | str | None", progress: bool) -> Run:
     if config.tensorboard:
         require("tensorboard", "tensorboard")
         if folder.remote:
             raise InputError("tensorboard needs a local run folder")
     with _logged(folder, progress):
         log.info("%s, in %s", config.method.name, folder.location)
-        from distcl.engine.launch import execute
+        with without_garbage_collection():
+            from distcl.engine.launch import execute
+            from distcl.runtime.connect import Cluster
 
-        return Run(folder.location, execute(config, folder, address))
+        if isinstance(where, Cluster):
+            return Run(folder.location, execute(config, folder, where))
+        with closing(Cluster(where, config.method.own_code())) as cluster:
+            return Run(folder.location, execute(config, folder, cluster))
 
 
 @contextmanager

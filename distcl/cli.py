@@ -1,5 +1,6 @@
 """The command line: a thin layer over `distcl.api`."""
 
+import gc
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from distcl import api
-from distcl.common.signals import exit_when_stdin_closes, interrupt
+from distcl.common.signals import interrupt
 from distcl.errors import DistclError, InputError
 from distcl.reporting.console import print_assessment, print_comparison, print_info, print_summary, showing_progress
 from distcl.reporting.outputs import check_output, prediction_lines, render_predictions, write_output
@@ -58,11 +59,8 @@ def resume(
     changes: Changes = None,
     address: Address = None,
     trust_code: Trust = False,
-    in_sweep: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Finish an interrupted run or sweep, or repair a damaged one. Only cluster.* and data.source can change."""
-    if in_sweep:
-        exit_when_stdin_closes()
     _show(api.resume(folder, changes or (), address=address, trust_code=trust_code))
 
 
@@ -257,3 +255,5 @@ def main() -> None:
     except OSError as error:  # a full disk or a missing permission, wherever it strikes
         print(f"distcl: {error}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would search all of torch for garbage as it exits

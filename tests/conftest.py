@@ -1,4 +1,3 @@
-import os
 import sys
 
 import numpy as np
@@ -16,7 +15,6 @@ from tests.helpers import VIT, digits, run, tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or the other test process would starve the workers)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ import distcl
 from distcl.data.frame_choice import choose_frame
 from distcl.data.images import decode_all
 from distcl.data.scenarios import Plan
+from distcl.engine.sweep_schedule import begun
 from distcl.settings import DataConfig, ScenarioConfig
 from distcl.store.checkpoints import Checkpoints, section
 from distcl.store.run_folder import RunFolder
@@ -115,6 +116,12 @@ def learn(source, out, *overrides):
 
 def update(source, data, out, *overrides, **options):
     return distcl.update(source, data, overrides, out=out, progress=False, **options)
+
+
+def schedule_in_this_process(folder, jobs, *_):
+    for job in jobs:
+        distcl.resume(begun(folder, job.member).address, job.changes, progress=False)
+    return {}
 
 
 def state_of(path):

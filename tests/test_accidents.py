@@ -16,14 +16,22 @@ import pytest
 import yaml
 
 import distcl
-from distcl import api
-from distcl.engine import sweeps
 from distcl.methods.baselines.bounds import Finetune
 from distcl.models.embedder import Embedder
 from distcl.store.checkpoints import Checkpoints
 from distcl.store.folder import Folder
 from distcl.store.run_folder import RunFolder
-from tests.helpers import digits, log_of, needs_namespaces, run, tiny, update, wait_for, weights
+from tests.helpers import (
+    digits,
+    log_of,
+    needs_namespaces,
+    run,
+    schedule_in_this_process,
+    tiny,
+    update,
+    wait_for,
+    weights,
+)
 
 pytestmark = pytest.mark.usefixtures("every_checkpoint")
 
@@ -113,14 +121,7 @@ def test_a_refused_run_survives_a_kill_while_it_clears_its_folder(reference, inp
 
 
 def test_a_sweep_survives_a_kill_at_every_write(data, tmp_path, monkeypatch):
-    def in_this_process(folder, waiting, *_):
-        for member, workers in waiting:
-            command = sweeps._command(RunFolder(folder.child(member.name)), member.config, workers)
-            path, *changes = command[command.index("--in-sweep") + 1 :]
-            api.resume(path, changes, progress=False)
-        return {}
-
-    monkeypatch.setattr(sweeps, "_schedule", in_this_process)
+    monkeypatch.setattr("distcl.engine.sweep_schedule._schedule", schedule_in_this_process)
     monkeypatch.setattr("distcl.reporting.compare.Comparison.html", lambda _: "")
     config, out = tiny("finetune", data, train={"epochs": 1}) | {"scenario": {"tasks": 1}}, tmp_path / "sweep"
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))

@@ -49,8 +49,6 @@ def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monke
     monkeypatch.setattr(Worker, "run", lambda self, request: requests.append(request) or answer(self, request))
     run(tiny(method, data, **keys), tmp_path)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else cpu(x))
-    for optimizer in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
-        monkeypatch.setattr(optimizer, "step", lambda self: None)  # the fused ones know no meta device
 
     units, steps, calls = {}, 0, 0
     for request in requests:
@@ -112,7 +110,7 @@ def test_training_resumed_in_slices_equals_uninterrupted_training(method, keys, 
             for tensor in self.model.state_dict().values():
                 tensor.zero_()
             for optimizer in self.optimizers:
-                optimizer.state.clear()
+                optimizer.moments.clear()
             self.restore(progress)
         return advance(self, 0)
 

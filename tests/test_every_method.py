@@ -1,14 +1,15 @@
 """What every registered method must do."""
 
 import json
-from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
 
 import distcl
 from distcl.data.scenarios import Plan
-from distcl.engine import driver, launch
+from distcl.engine import driver
+from distcl.runtime.capacity import Allotment
+from distcl.runtime.connect import Cluster
 from distcl.runtime.pool import Pool
 from distcl.runtime.ray_backend import ActorBackend
 from distcl.settings import ClusterConfig, registered_methods
@@ -27,7 +28,7 @@ class Stop(Exception):
 @pytest.fixture(scope="module")
 def actors(local_ray):
     """Real actors, started once: an import of torch takes longer than a tiny run."""
-    backend = ActorBackend(2, 0, ClusterConfig())
+    backend = ActorBackend(Allotment(2, 1, 0), ClusterConfig())
     backend.start()
     yield backend
     backend.close()
@@ -35,13 +36,12 @@ def actors(local_ray):
 
 @pytest.fixture
 def on_actors(actors, monkeypatch):
-    @contextmanager
-    def open_pool(*_):
+    def pool(*_):
         while len(actors.workers) < 2:
             actors.receive()
-        yield Pool(actors)
+        return Pool(actors)
 
-    monkeypatch.setattr(launch, "open_pool", open_pool)
+    monkeypatch.setattr(Cluster, "pool", pool)
     return actors
 
 
@@ -54,7 +54,7 @@ def test_two_workers_give_the_same_weights_as_none(method, data, reference, on_a
 
 @every_method
 def test_one_worker_gives_the_same_weights(method, data, reference, on_actors, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "open_pool", lambda *_: nullcontext(Pool(on_actors)))
+    monkeypatch.setattr(Cluster, "pool", lambda *_: Pool(on_actors))
     monkeypatch.setattr(on_actors, "workers", on_actors.workers[:1])
     assert weights(run(tiny(method, data), tmp_path)) == weights(reference(method))
 

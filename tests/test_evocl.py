@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 import distcl
 from distcl.common.arrays import weights_of
-from distcl.common.randomness import numpy_rng
 from distcl.data.inputs import Inputs
 from distcl.data.split import Split
 from distcl.methods.evocl import evolution, probes
@@ -72,7 +71,7 @@ def child(unit, generation, number):
 )
 def test_fast_scores_equal_building_each_child_and_running_it(keys):
     unit, previous = population(alpha=0.7, **keys)
-    batch, fast = unit.objective.batch(numpy_rng(0, 1, "batch", 1)), unit.score(range(18), 1)
+    batch, fast = unit.objective.batch_of(unit.objective.rows_of((0, 1), 1)), unit.score(range(18), 1)
     size, plain = len(batch.images), []
     for number in range(18):
         individual = Individual.of(CPU, unit.architecture, child(unit, 1, number))
@@ -122,7 +121,7 @@ def test_without_noise_a_child_lies_between_two_parents():
 def test_the_published_past_batch_grows_with_the_old_classes():
     unit, _ = population(probes={"clusters": 0}, mutation=UNSTEERED)
     unit.objective.old_probes = 0
-    labels = unit.objective.batch(np.random.default_rng(0)).labels
+    labels = unit.objective.batch_of(unit.objective.rows_of((0, 1), 0)).labels
     assert ((labels >= 3).sum(), (labels < 3).sum()) == (16, 24)
 
 

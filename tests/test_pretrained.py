@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 import distcl
-from distcl.engine import sweeps
 from distcl.models.embedder import Embedder
 from distcl.models.low_rank import add_adapters
 from distcl.models.pretrained import TimmTrunk, fetch
@@ -20,9 +19,8 @@ from distcl.runtime.worker import Worker
 from distcl.settings import NetworkConfig, registered_methods
 from distcl.settings.config import load_config
 from distcl.store.folder import Folder
-from distcl.store.run_folder import RunFolder
 from distcl.store.serialisation import arrays_in
-from tests.helpers import digits, run, state_of, tiny, update, weights
+from tests.helpers import digits, run, schedule_in_this_process, state_of, tiny, update, weights
 
 IMAGES, LABELS = digits()
 SHORT = ["method.train.epochs=1", "scenario.tasks=2", "data.image_size=16"]
@@ -200,15 +198,9 @@ def test_an_update_cannot_turn_features_into_pixels(data, trunk, tmp_path):
 
 
 def test_a_sweep_computes_a_frozen_trunk_s_features_once(data, trunk, tmp_path, monkeypatch):
-    def in_this_process(folder, waiting, *_):
-        for member, workers in waiting:
-            sweeps._command(member_folder := RunFolder(folder.child(member.name)), member.config, workers)
-            distcl.resume(member_folder.location, progress=False)
-        return {}
-
     alone, embed, counts = run(tiny("fecam", data), tmp_path / "alone", *trunk), Embedder.embed, []
     monkeypatch.setattr(Embedder, "embed", lambda self, images: counts.append(len(images)) or embed(self, images))
-    monkeypatch.setattr(sweeps, "_schedule", in_this_process)
+    monkeypatch.setattr("distcl.engine.sweep_schedule._schedule", schedule_in_this_process)
     monkeypatch.setattr("distcl.reporting.compare.Comparison.html", lambda _: "")
     for name in ("fecam", "dsal"):
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(tiny(name, data)))

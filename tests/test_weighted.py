@@ -13,7 +13,7 @@ from distcl.data.inputs import Inputs
 from distcl.data.split import Split
 from distcl.errors import DistclError, InputError
 from distcl.methods.evocl import evolution
-from distcl.methods.evocl.families import orthogonal_signs, plan_chunks, plan_families, share_out
+from distcl.methods.evocl.families import draw_signs, orthogonal_signs, plan_chunks, plan_families, share_out
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import Buffer, Problem
 from distcl.methods.evocl.weighted import WeightedPopulation, WeightedSnapshot
@@ -186,9 +186,13 @@ def test_layers_without_one_row_for_each_image_stay_as_they_are():
 
 @pytest.mark.parametrize("size", [1, 5, 16, 27])
 def test_noise_is_orthogonal_and_unbiased(size):
-    everything = orthogonal_signs(np.random.default_rng(0), 100, size, CPU).numpy()
+    def signs(seed, count):
+        rows, flips = draw_signs(np.random.default_rng(seed), count, size)
+        return orthogonal_signs(torch.tensor(rows), torch.tensor(flips).long())
+
+    everything = signs(0, 100).numpy()
     np.testing.assert_array_equal(everything.T @ everything, len(everything) * np.eye(size))
-    single = np.concatenate([orthogonal_signs(np.random.default_rng(seed), 1, size, CPU) for seed in range(2000)])
+    single = np.concatenate([signs(seed, 1) for seed in range(2000)])
     np.testing.assert_allclose([*single.mean(0), *(single.T @ single / 2000 - np.eye(size)).flat], 0, atol=0.1)
 
 

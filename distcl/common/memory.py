@@ -1,7 +1,8 @@
 """The memory that this process can really have, so that a job too large for it is refused before it allocates."""
 
+import gc
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -27,6 +28,18 @@ def require(size: int, what: str, remedy: str) -> None:
     """Refuses a job in which `what` would take `size` bytes."""
     if size > ALWAYS_FITS and size > (free := available()):
         raise InputError(f"{what} would take {_gib(size)} of memory, but {_gib(free)} is available: {remedy}")
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For importing torch, above all: a fifth of that time would go on collections that find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _room_in_cgroups() -> Iterator[int]:

@@ -27,6 +27,11 @@ def reseed(device: torch.device, *key: int | str) -> None:
         torch.cuda.manual_seed(seed_of(*key))
 
 
+def gpus_among(device: torch.device) -> list[torch.device]:
+    """As `torch.random.fork_rng` wants them."""
+    return [device] if device.type == "cuda" else []
+
+
 @contextmanager
 def seeded(*key: int | str) -> Iterator[None]:
     """Keys torch's CPU stream inside the block, and puts it back afterwards."""

@@ -1,6 +1,5 @@
 """SIGTERM, which Slurm and Kubernetes send, stops a run as Ctrl-C does."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -33,16 +32,6 @@ def keeping_sigterm() -> Iterator[None]:
     finally:
         if _on_main_thread() and before is not None:
             signal.signal(signal.SIGTERM, before)
-
-
-def exit_when_stdin_closes() -> None:
-    """So a process ends with the one that holds its standard input open, even if that one is killed."""
-
-    def wait() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def _on_main_thread() -> bool:

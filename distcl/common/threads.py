@@ -7,13 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import TypeVar
 
+SPINS = 20_000
+"""How often an idle OpenMP thread looks for work before it sleeps. The usual 300,000 starve a busy machine."""
+
 Item = TypeVar("Item")
 R = TypeVar("R")
 
 
 def usable_cores() -> int:
-    """Slurm and `taskset` allow fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Slurm, `taskset` and containers allow fewer than the machine has."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def spin_briefly() -> None:
+    """It must come before torch is imported, and is passed on to the workers."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
 
 
 def map_on_threads(function: Callable[[Item], R], items: Sequence[Item], threads: int) -> list[R]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import platformdirs
+from filelock import FileLock
 
 from distcl.common.addresses import is_remote
 from distcl.data.formats import Request, Source, read_listing
@@ -78,7 +79,9 @@ def _from_torchvision(name: str) -> Source:
 
     cache = platformdirs.user_cache_path("distcl")
     try:
-        sets = [getattr(datasets, TORCHVISION[name])(cache, train, download=True) for train in (True, False)]
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f"{name}.lock"):  # a sweep's runs would download into the same file
+            sets = [getattr(datasets, TORCHVISION[name])(cache, train, download=True) for train in (True, False)]
     except (OSError, RuntimeError, EOFError) as error:
         reason = str(error).strip().splitlines()[-1]
         raise InputError(

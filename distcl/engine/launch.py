@@ -2,21 +2,21 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from distcl.common.torch_settings import threads
-from distcl.data.images import Images, decode_all
+from distcl.data.images import decode_all
 from distcl.data.inputs import Inputs
 from distcl.data.scenarios import Scenario
+from distcl.engine.demand import demand_of
 from distcl.engine.driver import Driver
 from distcl.engine.evaluation import Evaluator
 from distcl.engine.reading import read_on_workers
 from distcl.engine.recorder import Recorder, finish_run
 from distcl.engine.setup import Setup, other_data, set_up
 from distcl.errors import InputError
-from distcl.methods.base import create_method
-from distcl.runtime.connect import computes_here, inline_pool, open_pool
+from distcl.methods.base import AnyMethod, create_method
+from distcl.runtime.connect import Cluster, inline_pool
 from distcl.runtime.pool import Pool
 from distcl.settings import ClusterConfig
 from distcl.settings.config import Config
@@ -29,7 +29,7 @@ from distcl.store.state import Record, RunState
 log = logging.getLogger(__name__)
 
 
-def execute(config: Config, folder: RunFolder, address: str | None) -> Summary:
+def execute(config: Config, folder: RunFolder, cluster: Cluster) -> Summary:
     """Takes the run in `folder` from its last checkpoint, if it has one, to its end."""
     started = time.monotonic()
     with threads(1):  # more would compete with local workers, and results would depend on the machine
@@ -38,58 +38,56 @@ def execute(config: Config, folder: RunFolder, address: str | None) -> Summary:
         if stored and stored.summary:
             return finish_run(checkpoints, config, stored, stored.summary, pictures={})
         setup = set_up(config, stored)
-        _check_memory(config, setup, computes_here(config.cluster, address))
+        method = _stand_in(config, setup)
+        _check_memory(method, setup, cluster.computes_here(config.cluster))
 
-        with _reading(config, setup, folder, address) as (images, pool):
-            scenario = setup.plan.scenario(images, setup.by_content)
-            if stored and stored.has_read_data:
-                if not is_same_data(stored.record.fingerprint, scenario.fingerprint):
-                    raise other_data(config)
-                log.info("resuming with %d of %d tasks done", len(stored.record.tasks), config.scenario.tasks)
-            elif folder.has("summary.json"):
-                _check_repair(config, folder, scenario)
-            _remember_source(config, folder)
+        # A small data set is decoded before any worker starts, so that bad data is refused early.
+        is_small = not setup.embedding_trunk and setup.plan.fits_in_memory(setup.frame)
+        images = decode_all(setup.plan.selections, setup.frame, setup.keep_colour) if is_small else None
+        on_gpus = cluster.capacity(config.cluster).gpu_share(config.cluster) > 0
+        config = config.for_device(on_gpus)
+        pool = cluster.pool(config.cluster, demand_of(config.method, setup, method.step_work))
+        scenario = setup.plan.scenario(images or read_on_workers(setup, pool, folder), setup.by_content)
 
-            state = _state_with_data(stored, setup, scenario)
-            state = state.noting(seconds=state.record.seconds + time.monotonic() - started)
-            recorder = Recorder(config, scenario, state, folder, checkpoints, pool)
-            evaluator = Evaluator(scenario, config.scenario, state.inherited)
-            driver = Driver(config, scenario, pool, recorder, evaluator)
-            with recorder.recording():
-                driver.run()
-                figures = evaluator.figures(driver.method, recorder.state.history)
-                if config.data.learn_held_out and any(scenario.held_out):
-                    driver.learn_held_out(figures)
-            figures |= evaluator.description(driver.method, recorder.state.history[-1])
-            return recorder.finish(figures, driver.method.pictures())
+        if stored and stored.has_read_data:
+            if not is_same_data(stored.record.fingerprint, scenario.fingerprint):
+                raise other_data(config)
+            log.info("resuming with %d of %d tasks done", len(stored.record.tasks), config.scenario.tasks)
+        elif folder.has("summary.json"):
+            _check_repair(config, folder, scenario)
+        _remember(config, folder, pool.backend.cpus)
+
+        state = _state_with_data(stored, setup, scenario)
+        state = state.noting(seconds=state.record.seconds + time.monotonic() - started)
+        return _learn(config, scenario, Recorder(config, scenario, state, folder, checkpoints, pool), pool)
 
 
-def _check_memory(config: Config, setup: Setup, on_this_machine: bool) -> None:
-    """Before the data is decoded, so its statistics are stand-ins, and the hold-outs are taken at their mean."""
-    plan, shape = setup.plan, setup.frame.shape
-    if setup.embedding_trunk:
-        shape = (setup.embedding_trunk.features, 1, 1)
-    else:
-        plan.check_memory(setup.frame, config.method.sees_old_data, on_this_machine)
-    method = create_method(config.method, Inputs.neutral(shape), inline_pool(ClusterConfig()), setup.model, tasks=[])
+def _learn(config: Config, scenario: Scenario, recorder: Recorder, pool: Pool) -> Summary:
+    evaluator = Evaluator(scenario, config.scenario, recorder.state.inherited)
+    driver = Driver(config, scenario, pool, recorder, evaluator)
+    with recorder.recording():
+        driver.run()
+        figures = evaluator.figures(driver.method, recorder.state.history)
+        if config.data.learn_held_out and any(scenario.held_out):
+            driver.learn_held_out(figures)
+    figures |= evaluator.description(driver.method, recorder.state.history[-1])
+    return recorder.finish(figures, driver.method.pictures())
+
+
+def _stand_in(config: Config, setup: Setup) -> AnyMethod:
+    """The method as far as it can be known before any image is decoded: enough to say what it will need."""
+    shape = (setup.embedding_trunk.features, 1, 1) if setup.embedding_trunk else setup.frame.shape
+    pool = inline_pool(ClusterConfig(gpus_per_worker=0))
+    return create_method(config.method, Inputs.neutral(shape), pool, setup.model, tasks=[])
+
+
+def _check_memory(method: AnyMethod, setup: Setup, on_this_machine: bool) -> None:
+    """The hold-outs are taken at their mean."""
+    plan = setup.plan
+    if not setup.embedding_trunk:
+        plan.check_memory(setup.frame, method.config.sees_old_data, on_this_machine)
     images, new_classes = plan.learned_images(all_tasks=False), max(map(len, plan.groups))
     method.check_memory(len(plan.classes), images, on_this_machine, new_classes)
-
-
-@contextmanager
-def _reading(
-    config: Config, setup: Setup, folder: RunFolder, address: str | None
-) -> Iterator[tuple[list[Images], Pool]]:
-    """A small data set is decoded before any worker starts, so that bad data is refused early."""
-    plan, own_code = setup.plan, config.method.own_code()
-    units = max(config.method.units(len(plan.classes)), setup.readers)
-    if setup.embedding_trunk or not plan.fits_in_memory(setup.frame):
-        with open_pool(config.cluster, units, address, own_code) as pool:
-            yield read_on_workers(setup, pool, folder), pool
-        return
-    images = decode_all(plan.selections, setup.frame, setup.keep_colour)
-    with open_pool(config.cluster, units, address, own_code) as pool:
-        yield images, pool
 
 
 def _state_with_data(stored: RunState | None, setup: Setup, scenario: Scenario) -> RunState:
@@ -120,8 +118,10 @@ def _check_repair(config: Config, folder: RunFolder, scenario: Scenario) -> None
             )
 
 
-def _remember_source(config: Config, folder: RunFolder) -> None:
-    """So that the next `resume` finds data that has moved."""
+def _remember(config: Config, folder: RunFolder, threads: int) -> None:
+    """So that the next `resume` finds data that has moved, and computes with the same sizes and threads."""
     written = folder.config(trust_code=True)  # `config` has imported the same modules already
-    if written.data != config.data:
-        folder.write_config(written.model_copy(update={"data": config.data}))
+    cluster = written.cluster.model_copy(update={"cpus_per_worker": threads})
+    settled = written.model_copy(update={"data": config.data, "method": config.method, "cluster": cluster})
+    if settled != written:
+        folder.write_config(settled)

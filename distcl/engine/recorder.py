@@ -41,6 +41,7 @@ class Recorder:
         self.state = state
         """As the last finished task left it. It is replaced in one step, so an interruption finds it whole."""
         self.workspaces: dict[int, Workspace] = {}
+        self._interval = config.cluster.checkpoint_interval(folder.remote)
         self._saved_at = time.monotonic()
         self._started = self._saved_at - state.record.seconds
 
@@ -62,7 +63,7 @@ class Recorder:
 
     def workspace(self, task: int) -> Workspace:
         """With the progress that the last checkpoint has of that task."""
-        seconds = self.config.cluster.checkpoint_seconds / SLICES_A_CHECKPOINT
+        seconds = self._interval / SLICES_A_CHECKPOINT
         work = Workspace(self.config.seed, task, self.pool, seconds, self._checkpoint_if_due, self._has_this_data)
         work.restore(self.state.unfinished.get(task, UnfinishedTask()))
         self.workspaces[task] = work
@@ -111,7 +112,7 @@ class Recorder:
         return finish_run(self.checkpoints, self.config, state, state.summary or self.summary(figures), pictures)
 
     def _checkpoint_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= self.config.cluster.checkpoint_seconds:
+        if time.monotonic() - self._saved_at >= self._interval:
             self.checkpoint()
 
     def _has_this_data(self, stored: str | None) -> bool:

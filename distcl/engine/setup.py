@@ -15,9 +15,6 @@ from distcl.store.state import RunState
 
 log = logging.getLogger(__name__)
 
-IMAGES_A_WORKER = 64
-"""So many are worth another worker, to compute their features."""
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -39,11 +36,6 @@ class Setup:
     def model(self) -> dict[str, object]:
         """A method's state before its first task."""
         return {TRUNK: self.trunk} if self.trunk else {}
-
-    @property
-    def readers(self) -> int:
-        """How many workers are worth starting just to read the data."""
-        return self.plan.images // IMAGES_A_WORKER if self.embedding_trunk else 0
 
 
 def set_up(config: Config, stored: RunState | None) -> Setup:

@@ -1,7 +1,7 @@
 """Computes a frozen trunk's features once for all the runs of a sweep that share them."""
 
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from distcl.errors import DistclError
 from distcl.settings import TrunkConfig
@@ -27,10 +27,11 @@ def compute_shared_features(configs: list[Config], folder: Folder, address: str 
 
 
 def _compute(config: Config, folder: Folder, address: str | None) -> None:
+    from distcl.engine.demand import demand_of
     from distcl.engine.reading import read_on_workers
     from distcl.engine.setup import set_up
-    from distcl.runtime.connect import open_pool
+    from distcl.runtime.connect import Cluster
 
     setup = set_up(config, stored=None)
-    with open_pool(config.cluster, setup.readers, address) as pool:
-        read_on_workers(setup, pool, folder)
+    with closing(Cluster(address)) as cluster:
+        read_on_workers(setup, cluster.pool(config.cluster, demand_of(config.method, setup)), folder)

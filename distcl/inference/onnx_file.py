@@ -10,12 +10,15 @@ from onnx import TensorProto, helper
 from torch import Tensor, nn
 
 from distcl.data.frames import Frame
+from distcl.errors import InputError
 from distcl.inference.model import Model
 from distcl.inference.prediction import Question
 from distcl.methods.shared.predictor import Ensemble
 from distcl.models.embedder import embedding_network
 
 OPSET = 18
+MOST_BYTES = 2**31 - 2**24
+"""Of the weights, which leaves the graph its part of what one protobuf message can hold."""
 ASPECT_POLICIES = {"stretch": "stretch", "pad": "not_larger", "crop": "not_smaller"}
 
 
@@ -49,6 +52,9 @@ def to_onnx(model: Model, task: int | None) -> bytes:
             verbose=False,
         )
     assert program is not None
+    size = sum(each.const_value.nbytes for each in program.model.graph.initializers.values() if each.const_value)
+    if size > MOST_BYTES:
+        raise InputError(f"this model takes {size / 2**30:.1f} GiB, and an ONNX file ends at 2 GiB: use `distcl serve`")
     exported = program.model_proto
     _add_framing(exported.graph, model.frame)
     for node in exported.graph.node:

@@ -19,7 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from distcl.errors import InputError
 from distcl.inference.model import Model
 from distcl.inference.prediction import Question
-from distcl.runtime.capacity import Capacity
+from distcl.runtime.capacity import Capacity, Demand
 from distcl.runtime.connect import inline_pool
 from distcl.settings import ClusterConfig
 
@@ -90,9 +90,9 @@ def deployed(cluster: ClusterConfig, capacity: Capacity) -> Iterator[DeploymentH
     name, gpus = f"distcl-{uuid.uuid4().hex[:8]}", capacity.gpu_share(cluster)
     quiet = {"log_level": "ERROR", "enable_access_log": False}
     deployment = serve.deployment(Replica).options(
-        num_replicas=capacity.workers(cluster, 1),
+        num_replicas=capacity.allot(cluster, Demand(1)).workers,
         max_ongoing_requests=2 * BATCH_SIZE,
-        ray_actor_options={"num_cpus": cluster.cpus_per_worker, "num_gpus": gpus},
+        ray_actor_options={"num_cpus": cluster.threads, "num_gpus": gpus},
         logging_config=quiet,
     )
     logging.getLogger("ray.serve").disabled = True  # the server says what a user needs to know

@@ -18,7 +18,6 @@ def serve_forever(
         from distcl.inference.replica import deployed
         from distcl.inference.server import Server, run_server
 
-        assert capacity is not None
         with deployed(config.cluster, capacity) as replicas:
             run_server(Server(folder, read_config, replicas, most_bytes), listener)
 

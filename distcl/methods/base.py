@@ -16,13 +16,13 @@ from distcl.common.plugins import import_own
 from distcl.data.inputs import Inputs
 from distcl.data.split import Split, Task
 from distcl.errors import InputError
-from distcl.methods.shared.footprint import Need, Scale
+from distcl.methods.shared.footprint import Footprint, Need, Scale
 from distcl.methods.shared.predictor import HostedMembers, Predictor
 from distcl.methods.state import TRUNK, State, as_stored, trunk_in, with_types
 from distcl.models.backbones import Architecture
 from distcl.models.trunk import Trunk
 from distcl.runtime.pool import Pool
-from distcl.settings import MethodConfig, NetworkConfig
+from distcl.settings import MethodConfig, NetworkConfig, TrainConfig
 from distcl.store.serialisation import arrays_in
 from distcl.training.workspace import Workspace
 
@@ -50,6 +50,11 @@ class Method(ABC, Generic[ConfigT]):
     def needs(self, scale: Scale) -> Iterator[Need]:
         """The peaks in the method's use of memory. They follow from `config` and `inputs.shape` alone."""
         return iter(())
+
+    @property
+    def step_work(self) -> int:
+        """About how many multiply-adds a training step's forward pass takes. It decides the workers' threads."""
+        return 0
 
     def prepare(self, task: Task, work: Workspace) -> None:
         """May start work for a later task. Called for each of them, before every `learn`."""
@@ -135,6 +140,11 @@ class NetworkMethod(Method[NetworkConfigT]):
     def architecture(self) -> Architecture:
         trunk = None if self.config.learns_from_features else self.trunk
         return Architecture.of(self.config, self.inputs, trunk)
+
+    @property
+    def step_work(self) -> int:
+        train = getattr(self.config, "train", TrainConfig())
+        return train.batch_size * Footprint.of(self.architecture).multiply_adds
 
 
 AnyMethod = Method[MethodConfig]

@@ -2,16 +2,25 @@
 
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import ray
 import torch
 from ray.actor import ActorHandle
 from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError
 
+from distcl.runtime import gpus
 from distcl.runtime.packing import Message, Unpacker
 from distcl.runtime.worker import Worker
 
 LOSSES = (RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError)
+
+
+class Fault(NamedTuple):
+    """Of a worker's GPU. It is returned, since a relay would pass an error off as its own."""
+
+    place: str
+    cause: str
 
 
 # Never restarted: it would be blank, and the pool would not know.
@@ -23,16 +32,22 @@ class Actor:
         self.last_number = 0
         self.last_result: object = None
 
-    def describe(self) -> str:
-        gpus = "".join(f", GPU {number}" for number in ray.get_gpu_ids())
-        return f"node {ray.util.get_node_ip_address()}{gpus}, {self.worker.describe()}"
+    def describe(self) -> str | Fault:
+        try:
+            gpus.check(self.worker.device)
+        except gpus.GpuFault as error:
+            return Fault(self._place(), str(error))
+        return f"{self._place()}, {self.worker.describe()}"
 
     def run(self, message: Message) -> object:
         """A message comes twice if the actor that relayed it is lost, and must take effect once."""
         number, *_ = message
         if number > self.last_number:
             self.last_result = None
-            self.last_result = self.worker.run(self.unpacker.unpack(message))
+            try:
+                self.last_result = self.worker.run(self.unpacker.unpack(message))
+            except gpus.GpuFault as error:
+                self.last_result = Fault(self._place(), str(error))
             self.last_number = number
         return self.last_result
 
@@ -51,6 +66,9 @@ class Actor:
     @ray.method(concurrency_group="pulse")
     def pulse(self) -> None:
         """Answers while `run` is busy, unless the process is frozen or cut off."""
+
+    def _place(self) -> str:
+        return f"node {ray.util.get_node_ip_address()}" + "".join(f", GPU {number}" for number in ray.get_gpu_ids())
 
 
 @cache

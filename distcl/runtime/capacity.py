@@ -1,4 +1,4 @@
-"""How many workers a cluster can hold: by the nodes that are up, or those that its cluster file promises."""
+"""How many workers a run gets, and with how many threads: by the nodes that are up, or that a cluster file promises."""
 
 import logging
 import math
@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import yaml
 
+from distcl.common.threads import usable_cores
 from distcl.errors import DistclError, InputError
 from distcl.settings import ClusterConfig
 
@@ -20,9 +22,30 @@ Node = dict[str, float]
 """A node's resources."""
 
 STRAGGLER_SECONDS = 60
-"""How long to wait for more nodes when those that are up can already hold the workers."""
+"""How long to wait for the rest, once enough are up to begin with."""
+REPORT_SECONDS = 30
 CLUSTER_FILE = "~/ray_bootstrap_config.yaml"
 """Where `ray up` leaves it on the head."""
+
+
+class Demand(NamedTuple):
+    """What a job can make use of."""
+
+    units: int
+    """The most workers that it can keep busy."""
+    steady_units: int = 1
+    """How many of them are busy for most of the time."""
+    threads: int = 1
+    """The most that speed up a worker on a CPU."""
+    needs_actors: bool = True
+    """Otherwise a lone worker on this machine runs without Ray."""
+
+
+class Allotment(NamedTuple):
+    workers: int
+    cpus: int
+    gpus: float
+    """Both for each worker."""
 
 
 @dataclass(frozen=True)
@@ -32,32 +55,83 @@ class Capacity:
     """Whether these are all the nodes that the cluster is meant to have."""
     may_grow: bool = False
 
+    @staticmethod
+    def of_this_machine() -> "Capacity":
+        return Capacity([{"CPU": usable_cores(), "GPU": torch.cuda.device_count()}])
+
     def gpu_share(self, config: ClusterConfig) -> float:
         if config.gpus_per_worker == "auto":
             return float(any(node.get("GPU") for node in self.nodes))
         return config.gpus_per_worker
 
-    def room(self, config: ClusterConfig) -> int:
+    def room(self, config: ClusterConfig, cpus: int) -> int:
+        """For workers with so many `cpus` each."""
         share = self.gpu_share(config)
-        by_cpus = [node.get("CPU", 0) // config.cpus_per_worker for node in self.nodes]
+        by_cpus = [node.get("CPU", 0) // cpus for node in self.nodes]
         by_gpus = [node.get("GPU", 0) * math.floor(1 / share) if share else math.inf for node in self.nodes]
         return sum(int(min(limits)) for limits in zip(by_cpus, by_gpus))
 
-    def workers(self, config: ClusterConfig, units: int) -> int:
-        """How many to start for a method that can keep `units` busy."""
-        if not self.known and len(self.nodes) == 1:
-            if config.workers == "auto":
-                raise InputError("only the cluster's head is up, and its size is unknown: set cluster.workers")
-            if self.may_grow and config.gpus_per_worker == "auto" and not self.gpu_share(config):
-                raise InputError("only the cluster's head is up, and its GPUs are unknown: set cluster.gpus_per_worker")
-        count = max(1, min(self.room(config), units)) if config.workers == "auto" else config.workers
-        if count > self.room(config) and not self.may_grow:
-            cpus, gpus = (sum(node.get(kind, 0) for node in self.nodes) for kind in ("CPU", "GPU"))
+    def room_for_auto(self, config: ClusterConfig, cpus: int) -> int:
+        room = self.room(config, cpus)
+        return min(room, config.max_cpus // cpus) if config.max_cpus else room
+
+    def allot(self, config: ClusterConfig, demand: Demand) -> Allotment:
+        """It settles every key that is `auto`."""
+        self._refuse_a_bare_head(config)
+        cpus, share = self._threads(config, demand), self.gpu_share(config)
+        most = min(self.room_for_auto(config, cpus), demand.units)
+        count = max(1, most) if config.workers == "auto" else config.workers
+        if count > self.room(config, cpus) and not self.may_grow:
+            all_cpus, all_gpus = (sum(node.get(kind, 0) for node in self.nodes) for kind in ("CPU", "GPU"))
             raise InputError(
-                f"cluster.workers: {count} with {config.cpus_per_worker} CPU and {self.gpu_share(config):g} GPU each "
-                f"do not fit; {len(self.nodes)} node(s) have {cpus:g} CPU and {gpus:g} GPU"
+                f"cluster.workers: {count} with {cpus} CPU and {share:g} GPU each do not fit; "
+                f"{len(self.nodes)} node(s) have {all_cpus:g} CPU and {all_gpus:g} GPU"
+                + (". Lower it, or cluster.cpus_per_worker" if cpus > 1 else "")
             )
-        return count
+        return Allotment(count, cpus, share)
+
+    def _threads(self, config: ClusterConfig, demand: Demand) -> int:
+        """The most that leave room for the workers that would be busy, since workers scale better than threads."""
+        if config.cpus_per_worker != "auto" or self.gpu_share(config):
+            return config.threads
+        busy = min(demand.steady_units, self.room_for_auto(config, 1)) if config.workers == "auto" else config.workers
+        fitting = (cpus for cpus in range(1, demand.threads + 1) if self.room_for_auto(config, cpus) >= max(1, busy))
+        return max(fitting, default=1)
+
+    def _refuse_a_bare_head(self, config: ClusterConfig) -> None:
+        if self.known or len(self.nodes) > 1:
+            return
+        if config.workers == "auto" and (self.may_grow or not self.room(config, 1)):
+            raise InputError("only the cluster's head is up, and its size is unknown: set cluster.workers")
+        if self.may_grow and config.gpus_per_worker == "auto" and not self.gpu_share(config):
+            raise InputError("only the cluster's head is up, and its GPUs are unknown: set cluster.gpus_per_worker")
+
+
+class Arrivals:
+    """The wait for nodes or workers. It ends when all are up, or a while after enough are."""
+
+    def __init__(self, what: str, config: ClusterConfig) -> None:
+        self.what, self.seconds, self._reported = what, config.start_seconds, time.monotonic()
+        self._deadline = time.monotonic() + self.seconds
+
+    def goes_on(self, up: int, expected: int, enough: bool) -> bool:
+        now, count = time.monotonic(), f"{up} of {expected} {self.what}"
+        if up >= expected:
+            return False
+        if enough:
+            self._deadline = min(self._deadline, now + STRAGGLER_SECONDS)
+        if now > self._deadline and not enough:
+            raise DistclError(
+                f"only {count} were up after {self.seconds:g} s: raise cluster.start_seconds, "
+                "or lower cluster.min_workers"
+            )
+        if now > self._deadline:
+            log.warning("starting with %s", count)
+            return False
+        if now - self._reported > REPORT_SECONDS:
+            log.info("waiting: %s are up", count)
+            self._reported = now
+        return True
 
 
 def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capacity:
@@ -70,23 +144,18 @@ def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capaci
         return promised(file)
 
     # The file names an on-premises cluster's hosts, but only they know their resources.
-    expected = 1 + min(file["max_workers"], len(file["provider"].get("worker_ips", ())))
-    begun, reported = time.monotonic(), 0
-    while len(nodes := alive()) < expected:
-        waited = time.monotonic() - begun
-        enough = config.workers != "auto" and len(nodes) > 1 and Capacity(nodes).room(config) >= config.workers
-        if enough and waited > min(STRAGGLER_SECONDS, config.start_seconds):
-            break
-        if waited > config.start_seconds:
-            raise DistclError(
-                f"only {len(nodes)} of the cluster's {expected} nodes were up after {config.start_seconds:g} s "
-                "(cluster.start_seconds); to run on fewer, set cluster.workers"
-            )
-        if len(nodes) != reported:
-            reported = len(nodes)
-            log.info("waiting for nodes: %d of %d are up", reported, expected)
+    hosts, arrivals = min(file["max_workers"], len(file["provider"].get("worker_ips", ()))), Arrivals("hosts", config)
+    while True:
+        nodes = alive()
+        up = len(nodes) - 1  # beside the head
+        if config.workers == config.min_workers == "auto":
+            enough = 2 * up >= hosts
+        else:
+            wanted = config.workers if config.workers != "auto" else math.inf
+            enough = up > 0 and Capacity(nodes).room(config, config.threads) >= config.least_of(wanted)
+        if not arrivals.goes_on(up, hosts, enough):
+            return Capacity(nodes, may_grow=up < hosts)
         time.sleep(1)
-    return Capacity(nodes)
 
 
 def promised(file: dict[str, Any]) -> Capacity:

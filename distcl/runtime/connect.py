@@ -1,72 +1,127 @@
 """Connects to Ray, and opens the pool that a config asks for."""
 
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, closing, contextmanager
+from contextlib import ExitStack, chdir, closing, contextmanager
 from pathlib import Path
 
 import torch
 
 from distcl.common.signals import keeping_sigterm
 from distcl.errors import InputError
-from distcl.runtime.capacity import Capacity, Node, of_cluster
+from distcl.runtime import gpus
+from distcl.runtime.capacity import Capacity, Demand, Node, of_cluster
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
+from distcl.runtime.timeline import Timeline
 from distcl.settings import ClusterConfig
 
 log = logging.getLogger(__name__)
 
 
 def inline_pool(config: ClusterConfig) -> Pool:
-    return Pool(_inline_backend(config))
+    """For a stored model, which takes the CPU if the GPU is unusable and was not asked for."""
+    share = torch.cuda.device_count() if config.gpus_per_worker == "auto" else config.gpus_per_worker
+    try:
+        return Pool(_inline_backend(share > 0, config.threads))
+    except gpus.GpuFault as error:
+        if config.gpus_per_worker != "auto":
+            raise
+        log.warning("%s", error)
+        return Pool(_inline_backend(False, config.threads))
 
 
-def _inline_backend(config: ClusterConfig) -> InlineBackend:
-    cuda = torch.cuda.is_available()
-    if config.gpus_per_worker not in ("auto", 0) and not cuda:
+def _inline_backend(on_gpu: bool, cpus: int) -> InlineBackend:
+    if on_gpu and not torch.cuda.device_count():
         raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
-    device = torch.device("cuda" if cuda and config.gpus_per_worker != 0 else "cpu")
-    return InlineBackend(device, config.cpus_per_worker)
+    device = torch.device("cuda" if on_gpu else "cpu")
+    try:
+        gpus.check(device)
+    except gpus.GpuFault as error:
+        raise gpus.GpuFault(f"GPU 0 cannot be used: {error}\ncluster.gpus_per_worker=0 takes the CPU") from None
+    return InlineBackend(device, cpus)
 
 
-def computes_here(config: ClusterConfig, address: str | None) -> bool:
-    """Whether the workers will compute in this machine's RAM, and not on GPUs or on other nodes."""
-    return _is_private(address) and (config.gpus_per_worker == 0 or not torch.cuda.is_available())
+class Cluster:
+    """Where runs get their workers, one run at a time. It keeps its Ray and its last actors until it is closed."""
+
+    def __init__(self, address: str | None = None, modules: Sequence[str] = ()) -> None:
+        """`modules`: the user's own, which the workers need too."""
+        self.address, self.modules = address, modules
+        self.joins = address is not None or _is_connected()
+        """Whether its Ray is somebody else's."""
+        self._connection = ExitStack()
+        self._capacity: Capacity | None = None
+        self._pool: Pool | None = None
+
+    def capacity(self, config: ClusterConfig) -> Capacity:
+        if config.workers == 0 and self.address:
+            raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
+        return self.connect(config) if self.joins and config.workers != 0 else Capacity.of_this_machine()
+
+    def connect(self, config: ClusterConfig) -> Capacity:
+        if self._capacity is None:
+            self._capacity = self._connection.enter_context(connected(config, self.address, self.modules))
+        return self._capacity
+
+    def computes_here(self, config: ClusterConfig) -> bool:
+        """Whether the workers will compute in this machine's RAM, and not on GPUs or on other nodes."""
+        return _is_private(self.address) and (config.gpus_per_worker == 0 or not torch.cuda.device_count())
+
+    def pool(self, config: ClusterConfig, demand: Demand) -> Pool:
+        capacity = self.capacity(config)
+        allotment = capacity.allot(config, demand)
+        is_lone = config.workers == "auto" and allotment.workers == 1 and not (demand.needs_actors or self.joins)
+        if is_lone or config.workers == 0:
+            self._close_pool()
+            inline = _inline_backend(allotment.gpus > 0, allotment.cpus)
+            log.info("working in this process: %s", inline.worker.describe())
+            self._pool = Pool(inline)
+            return self._pool
+
+        self.connect(config)
+        from distcl.runtime.ray_backend import ActorBackend
+
+        kept = self._pool.backend if self._pool else None
+        if self._pool and isinstance(kept, ActorBackend) and (kept.allotment, kept.config) == (allotment, config):
+            for worker in kept.workers:
+                log.info("worker %d: %s", worker, kept.descriptions[worker])
+            self._pool.scheduler.timeline = Timeline()
+            return self._pool
+        self._close_pool()
+        room = math.inf if capacity.may_grow else capacity.room(config, allotment.cpus)
+        backend = ActorBackend(allotment, config, room)
+        self._pool = Pool(backend)
+        backend.start()
+        return self._pool
+
+    def close(self) -> None:
+        with self._connection:
+            self._close_pool()
+
+    def _close_pool(self) -> None:
+        if self._pool:
+            self._pool.backend.close()
+            self._pool = None
 
 
 @contextmanager
 def open_pool(
     config: ClusterConfig, units: int, address: str | None = None, modules: Sequence[str] = ()
 ) -> Iterator[Pool]:
-    """`modules`: the user's own, which the workers need too."""
-    with connected(config, address, modules) as capacity:
-        if capacity is None:
-            with closing(_inline_backend(config)) as inline:
-                log.info("working in this process: %s", inline.worker.describe())
-                yield Pool(inline)
-            return
-        from distcl.runtime.ray_backend import ActorBackend
-
-        with closing(ActorBackend(capacity.workers(config, units), capacity.gpu_share(config), config)) as backend:
-            backend.start()
-            yield Pool(backend)
+    """For work that can keep so many `units` busy all the time."""
+    with closing(Cluster(address, modules)) as cluster:
+        yield cluster.pool(config, Demand(units, units))
 
 
 @contextmanager
-def connected(config: ClusterConfig, address: str | None, modules: Sequence[str] = ()) -> Iterator[Capacity | None]:
-    """Uses the Ray that this process is connected to, else the one at `address`, else a private one.
-
-    It gives None for a config that needs no Ray.
-    """
-    if config.workers == 0:
-        if address:
-            raise InputError("cluster.workers=0 runs without Ray, so it cannot use an address")
-        yield None
-        return
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+def connected(config: ClusterConfig, address: str | None, modules: Sequence[str] = ()) -> Iterator[Capacity]:
+    """Uses the Ray that this process is connected to, else the one at `address`, else a private one."""
+    if _is_connected():
         yield Capacity(_alive())
         return
     try:
@@ -88,6 +143,10 @@ def current_address() -> str:
     import ray
 
     return str(ray.get_runtime_context().gcs_address)
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def _is_private(address: str | None) -> bool:

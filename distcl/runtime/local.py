@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
+
+from distcl.common.threads import usable_cores
 
 QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` builds an environment for each worker
+    "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside any busy program
 }
 PRIVATE_CLUSTER = QUIET | {"DISTCL_PRIVATE_CLUSTER": "1"}
 """The environment of another process that joins this one's local Ray."""
@@ -26,6 +28,8 @@ LONGEST_TMPDIR = 30
 @contextmanager
 def quiet() -> Iterator[None]:
     """For starting a head."""
+    from unittest import mock  # only here, since it imports asyncio
+
     with mock.patch.dict(os.environ, QUIET):
         from ray._private import ray_constants, services, utils
 
@@ -71,5 +75,6 @@ def start_local_ray(**options: Any) -> None:
         temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", "")
         if len(os.fsencode(temporary)) > LONGEST_TMPDIR:
             options = {"_temp_dir": f"/tmp/ray-{os.getuid()}"} | options
-        options = {"num_gpus": torch.cuda.device_count()} | options  # Ray would count Apple's GPU
+        # Ray would count cores that this process may not use, and Apple's GPU.
+        options = {"num_cpus": usable_cores(), "num_gpus": torch.cuda.device_count()} | options
         ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, **options)

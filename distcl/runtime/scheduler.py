@@ -29,6 +29,8 @@ class Backend(Protocol):
     """Where workers live. Each has a number, which a replacement does not reuse."""
 
     workers: list[int]
+    cpus: int
+    """Threads of each."""
     device_here: torch.device | None
     """The worker's, if it is inside this process."""
 

@@ -7,6 +7,7 @@ import torch
 
 from distcl.common.torch_settings import cudnn_flag
 from distcl.errors import DistclError
+from distcl.runtime import gpus
 from distcl.runtime.requests import Request
 
 KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "64"}
@@ -26,10 +27,8 @@ class Worker:
         torch.empty(KEPT_HEAP_BYTES // 2, dtype=torch.uint8)
 
     def describe(self) -> str:
-        device = "CPU"
-        if self.device.type == "cuda":
-            device = torch.cuda.get_device_name(self.device) if torch.cuda.is_available() else "no usable CUDA device"
-        return f"{device}, pid {os.getpid()}"
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        return f"{device}, pid {os.getpid()}" + (f", {self.cpus} threads" if self.cpus > 1 else "")
 
     def run(self, request: Request) -> object:
         try:
@@ -38,6 +37,7 @@ class Worker:
             with cudnn_flag("deterministic", True), torch.autograd.set_multithreading_enabled(False):
                 return self._run(request)
         except (MemoryError, RuntimeError) as error:
+            gpus.raise_if_faulty(error)
             if not _is_failed_allocation(error):
                 raise
             where = "GPU memory" if isinstance(error, torch.OutOfMemoryError) else "memory"

@@ -37,6 +37,9 @@ class Config(Section):
     method: SerializeAsAny[MethodConfig]
     cluster: ClusterConfig = ClusterConfig()
 
+    def for_device(self, gpu: bool) -> "Config":
+        return self.model_copy(update={"method": self.method.for_device(gpu)})
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(), sort_keys=False, allow_unicode=True)
 

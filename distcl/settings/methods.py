@@ -33,6 +33,8 @@ class MethodConfig(Section):
     """The kinds that the method can learn; the first is its default."""
     revisits: ClassVar[bool] = False
     """Whether a task may bring new classes and more images of known ones together."""
+    distributed: ClassVar[bool] = False
+    """Whether it runs on Ray actors even where one worker is all that it can use."""
     sees_old_data: ClassVar[bool] = False
     adds_up: ClassVar[bool] = False
     """Whether it learns by adding to statistics, so that more images of a class never cost it another."""
@@ -48,6 +50,14 @@ class MethodConfig(Section):
     def units(self, classes: int) -> int:
         """How many workers the method can keep busy."""
         return 1
+
+    def steady_units(self, classes: int) -> int:
+        """How many of them are busy for most of a run. Further cores become the workers' threads."""
+        return self.units(classes)
+
+    def for_device(self, gpu: bool) -> Self:
+        """With the sizes that are `auto` chosen for the workers' kind of device."""
+        return self
 
     def check(self, classes: int) -> None:
         """Raises `InputError`, before any training, if the method cannot learn so many."""

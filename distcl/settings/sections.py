@@ -110,17 +110,35 @@ class ScenarioConfig(Section):
 
 class ClusterConfig(Section):
     workers: Literal["auto"] | NonNegativeInt = "auto"
-    """Ray actors; `auto` is one per GPU, else as many as the CPUs hold; 0 runs in this process."""
-    cpus_per_worker: PositiveInt = 1
-    """Threads of a worker. Runs with the same value agree bit for bit on CPUs of one kind."""
+    """Ray actors; 0 works in this process. `auto` [starts what pays](clusters.md#workers-and-threads)."""
+    min_workers: Literal["auto"] | PositiveInt = "auto"
+    """The fewest to begin with, if the others do not come; `auto` is half of them."""
+    cpus_per_worker: Literal["auto"] | PositiveInt = "auto"
+    """Threads of a worker; `auto` takes idle cores. Runs with the same number agree bit for bit on CPUs of one kind."""
+    max_cpus: NonNegativeInt = 0
+    """The most cores that the two `auto`s take together; 0 is all."""
     gpus_per_worker: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
     """Share of a GPU for each worker; `auto` is 1 where there are GPUs."""
-    checkpoint_seconds: NonNegativeFloat = 30
-    """Time between checkpoints inside a task."""
+    checkpoint_seconds: Literal["auto"] | NonNegativeFloat = "auto"
+    """Time between checkpoints inside a task; `auto` is 30, or 300 in an object store, which may bill each one."""
     start_seconds: PositiveFloat = 600
     """How long to wait for the workers to start, or for a first replacement when all are lost."""
     silence_seconds: PositiveFloat = 60
     """How long a busy worker may leave a ping unanswered before it counts as lost."""
+
+    @property
+    def threads(self) -> int:
+        """Of a worker, where no cores are left over for `auto`."""
+        return 1 if self.cpus_per_worker == "auto" else self.cpus_per_worker
+
+    def least_of(self, workers: float) -> float:
+        """How many of these are enough to begin with."""
+        return workers / 2 if self.min_workers == "auto" else min(workers, self.min_workers)
+
+    def checkpoint_interval(self, remote: bool) -> float:
+        if self.checkpoint_seconds == "auto":
+            return 300 if remote else 30
+        return self.checkpoint_seconds
 
 
 class TrainConfig(Section):

@@ -10,11 +10,15 @@ from typing import Any
 import safetensors
 
 from distcl.errors import InputError
+from distcl.store.disk import PARTIAL
 from distcl.store.folder import Folder
 from distcl.store.migrations import FORMAT, Parts, upgrade_checkpoint
 from distcl.store.serialisation import DamagedError, decode, encode
 
 log = logging.getLogger(__name__)
+
+DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError)
+"""No other failure to read is among them: the file may be whole, and the next save would delete it."""
 
 
 def section(parts: Parts, prefix: str) -> Parts:
@@ -51,7 +55,7 @@ class Checkpoints:
 
     def prune(self, keep: Collection[str | None] = ()) -> None:
         """Deletes all but the checkpoint that was last saved or loaded."""
-        wanted = {"lock", self._manifest, *(file for _, file in self._parts.values()), *keep}
+        wanted = {"lock", f"lock{PARTIAL}", self._manifest, *(file for _, file in self._parts.values()), *keep}
         stale = set(self.folder.list("checkpoints")) - wanted
         for file in sorted(stale, key=lambda file: not file.endswith(".json")):  # no manifest outlives its parts
             self.folder.delete(f"checkpoints/{file}")
@@ -76,7 +80,7 @@ class Checkpoints:
                 stored_format, self._parts = self._read(manifest, only)
                 parts = {name: tree for name, (tree, _) in self._parts.items()}
                 parts = upgrade_checkpoint(parts, stored_format, self.folder)
-            except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+            except DAMAGE as error:
                 faults.append(f"checkpoint {manifest} is damaged ({error})")
                 self._parts = {}
                 continue

@@ -1,7 +1,9 @@
 """Writes to a local disk that survive a kill, a full disk and a power cut."""
 
+import errno
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 PARTIAL = ".partial"
@@ -28,6 +30,20 @@ def make_folder(path: Path) -> None:
     for folder in reversed([each for each in (path, *path.parents) if not each.is_dir()]):
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
+
+
+def has_locks(folder: Path) -> bool:
+    """Some Lustre and NFS mounts have none."""
+    if os.name != "posix":
+        return True
+    import fcntl
+
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
 
 
 def sync_folder(path: Path) -> None:

@@ -3,20 +3,21 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pyarrow import fs
 
-from distcl.common.addresses import above, below, is_remote, open_store
+from distcl.common.addresses import above, below, is_remote, open_store, patiently
 from distcl.errors import DistclError, InputError, refuse_non_utf8
-from distcl.store.disk import make_folder, write_whole
+from distcl.store.disk import has_locks, make_folder, write_whole
 from distcl.store.lease import Lease
 
 Location = str | os.PathLike[str]
+R = TypeVar("R")
 
 LOCK_SECONDS = 1
 """A writer that has just been killed may hold its lock for a moment."""
@@ -53,15 +54,18 @@ class Folder:
         return None
 
     def has(self, name: str) -> bool:
-        return self.files.get_file_info(self._path(name)).type != fs.FileType.NotFound
+        return self._kind(name) != fs.FileType.NotFound
 
     def list(self, name: str) -> list[str]:
-        found = self.files.get_file_info(fs.FileSelector(self._path(name), allow_not_found=True))
+        found = self._ask(lambda: self.files.get_file_info(fs.FileSelector(self._path(name), allow_not_found=True)))
         return sorted(info.base_name for info in found)
 
     def read(self, name: str) -> bytes:
-        with self.files.open_input_stream(self._path(name), compression=None) as stream:
-            return stream.read()
+        def download() -> bytes:
+            with self.files.open_input_stream(self._path(name), compression=None) as stream:
+                return stream.read()
+
+        return self._ask(download)
 
     def read_json(self, name: str) -> Any:
         try:
@@ -84,30 +88,36 @@ class Folder:
         self.write(name, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
     def delete(self, name: str) -> None:
-        if self.files.get_file_info(self._path(name)).type == fs.FileType.Directory:
-            self.files.delete_dir(self._path(name))
-        elif self.has(name):
-            self.files.delete_file(self._path(name))
+        def remove() -> None:
+            kind = self.files.get_file_info(self._path(name)).type
+            if kind == fs.FileType.Directory:
+                self.files.delete_dir(self._path(name))
+            elif kind != fs.FileType.NotFound:
+                self.files.delete_file(self._path(name))
+
+        self._ask(remove)
 
     def make(self, name: str) -> None:
-        if self.files.get_file_info(self.root).type == fs.FileType.File:
+        """An object store needs no folders, and making one would take a permission on the whole bucket."""
+        if self._kind("") == fs.FileType.File:
             raise InputError(f"{self.location} is a file, not a folder")
         try:
-            if self.remote:
-                self.files.create_dir(self._path(name))
-            else:
+            if not self.remote:
                 make_folder(Path(self._path(name)))
         except OSError as error:
             raise InputError(f"cannot create {self.location}: {error.strerror or error}") from None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Admits one writer. A dead one's lock is freed by the system or, in an object store, runs out."""
-        if self.remote:
+        """Admits one writer. A dead one's lock is freed by the system or, where there are no locks, runs out."""
+        if self.remote or not has_locks(Path(self.root)):
             lease = Lease(
                 self.location, lambda: self.read(self.lock_name) if self.has(self.lock_name) else b"", self._beat
             )
-            lease.acquire()
+            try:
+                lease.acquire()
+            except OSError as error:
+                raise InputError(f"cannot write to {self.location}: {error}") from None
             self._lease = lease
             try:
                 yield
@@ -149,9 +159,18 @@ class Folder:
     def _path(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root
 
+    def _kind(self, name: str) -> fs.FileType:
+        return self._ask(lambda: self.files.get_file_info(self._path(name)).type)
+
+    def _ask(self, request: Callable[[], R]) -> R:
+        return patiently(self.location, request) if self.remote else request()
+
     def _put(self, name: str, content: bytes) -> None:
-        if self.remote:
+        def upload() -> None:
             with self.files.open_output_stream(self._path(name), compression=None) as stream:
                 stream.write(content)
-            return
-        write_whole(Path(self._path(name)), content)
+
+        if self.remote:
+            self._ask(upload)
+        else:
+            write_whole(Path(self._path(name)), content)

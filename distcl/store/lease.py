@@ -1,4 +1,4 @@
-"""One writer for a folder in an object store, which has no locks: the writer keeps rewriting a file."""
+"""One writer for a folder where there are no locks, as in an object store: the writer keeps rewriting a file."""
 
 import threading
 import time

@@ -198,8 +198,9 @@ class RunFolder(Folder):
         if self.has("summary.json"):
             return False
         with suppress(InputError):
-            before, now = self._written_config(), parse_config(config.to_yaml().encode(), "the config")
-            return before | {"cluster": None} == now | {"cluster": None} and not self._has_learned()
+            forms = (config, config.for_device(gpu=False), config.for_device(gpu=True))
+            now = [parse_config(each.to_yaml().encode(), "the config") | {"cluster": None} for each in forms]
+            return self._written_config() | {"cluster": None} in now and not self._has_learned()
         return False
 
     def _left_features(self, config: Config) -> bool:
@@ -218,8 +219,8 @@ class RunFolder(Folder):
             raise InputError(f"{self.location} is a file, not a folder")
         # A run that was killed as it started leaves only these.
         leftovers = {"checkpoints", "update.json", f"update.json{PARTIAL}", f"config.yaml{PARTIAL}"}
-        names = set(self.list(""))
-        if names - leftovers or (names and "checkpoints" not in names) or set(self.list("checkpoints")) - {"lock"}:
+        names, checkpoints = set(self.list("")), set(self.list("checkpoints")) - {"lock", f"lock{PARTIAL}"}
+        if names - leftovers or (names and "checkpoints" not in names) or checkpoints:
             raise InputError(f"{self.location} is not empty: choose another --out")
 
 

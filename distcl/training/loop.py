@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcl.common.arrays import Weights, arrays_of, load_weights, weights_of
+from distcl.common.arrays import Weights, load_weights, weights_of
 from distcl.common.randomness import Key, reseed
 from distcl.errors import DivergedError
 from distcl.store.serialisation import arrays_in
-from distcl.training.updates import GraphedUpdates, Loss, can_replay, parameters_of, update
+from distcl.training.optimizers import Optimizer
+from distcl.training.updates import GraphedUpdates, Loss, can_replay, update
 
 SYNC_STEPS = 50
 """Steps between looks at the losses on a GPU, where a look stalls the device."""
@@ -48,7 +49,7 @@ class Loop(ABC, Generic[R_co]):
     """
 
     model: nn.Module
-    optimizers: list[torch.optim.Optimizer]
+    optimizers: list[Optimizer]
     steps: int
 
     def __init__(self, device: torch.device, key: Key) -> None:
@@ -62,7 +63,7 @@ class Loop(ABC, Generic[R_co]):
         """Takes step `index`, and returns its loss."""
 
     def descend(
-        self, loss_of: Loss, batch: Sequence[Tensor], optimizer: torch.optim.Optimizer, lr: float, clip: float = 0.0
+        self, loss_of: Loss, batch: Sequence[Tensor], optimizer: Optimizer, lr: float, clip: float = 0.0
     ) -> Tensor:
         """Updates the optimiser's weights along `loss_of(*batch)`, and returns that loss.
 
@@ -93,8 +94,7 @@ class Loop(ABC, Generic[R_co]):
     def restore(self, progress: Progress) -> None:
         load_weights(self.model, progress.model)
         for optimizer, moments in zip(self.optimizers, progress.optimizers):
-            for parameter, saved in zip(parameters_of(optimizer), moments):
-                optimizer.state[parameter] = {name: _like(parameter, value) for name, value in saved.items()}
+            optimizer.restore(moments)
         self._losses, self.done = progress.losses, len(progress.losses)
         self._graphs = None  # they point to the old moments
 
@@ -116,18 +116,9 @@ class Loop(ABC, Generic[R_co]):
         return losses
 
     def _progress(self) -> Progress:
-        moments = [
-            [arrays_of(optimizer.state.get(parameter, {})) for parameter in parameters_of(optimizer)]
-            for optimizer in self.optimizers
-        ]
+        moments = [optimizer.saved() for optimizer in self.optimizers]
         return Progress(weights_of(self.model), moments, self._losses, self.steps)
 
     def _diverged(self, what: str, step: int) -> DivergedError:
         _, task, name = self.key
         return DivergedError(f"{what} in task {task}, {name}, step {step}; try a lower learning rate")
-
-
-def _like(parameter: Tensor, value: np.ndarray) -> Tensor:
-    """Fused optimisers need a moment to be laid out as its parameter is."""
-    tensor = torch.tensor(value, device=parameter.device)
-    return torch.empty_like(parameter).copy_(tensor) if tensor.shape == parameter.shape else tensor

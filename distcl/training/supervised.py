@@ -1,15 +1,14 @@
 """Epochs of gradient descent over labelled images."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from distcl.common.arrays import Weights, read_only_tensor, weights_of
-from distcl.common.randomness import Key, numpy_rng, reseed
-from distcl.common.torch_settings import has_bfloat16
+from distcl.common.randomness import Key, gpus_among, numpy_rng, reseed
+from distcl.common.torch_settings import bfloat16_if, has_bfloat16
 from distcl.data.augment import augment
 from distcl.data.split import Split
 from distcl.models.backbones import Architecture
@@ -17,6 +16,7 @@ from distcl.models.classifier import Classifier, pixels, place
 from distcl.models.trunk import TrunkModule
 from distcl.settings import TrainConfig
 from distcl.training.loop import Loop, R_co
+from distcl.training.optimizers import AdamW, Optimizer, Sgd
 
 WARM_UP = 0.1
 AUGMENTED_VALUES = 2**25
@@ -38,16 +38,17 @@ def warm_cosine(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
 
 
-def _parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, object]]:
-    """The new weights, then the pretrained trunk's, which have a rate of their own."""
+def _optimizer(model: nn.Module, config: TrainConfig) -> Optimizer:
+    """Of the new weights, then the pretrained trunk's, which have a rate of their own."""
     trunks = [module for module in model.modules() if isinstance(module, TrunkModule)]
     pretrained = {parameter for trunk in trunks for parameter in trunk.parameters()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, object]] = [{"params": [each for each in trained if each not in pretrained]}]
+    kind = AdamW if config.optimizer == "adam" else Sgd
+    optimizer = kind([each for each in trained if each not in pretrained], config.weight_decay)
     if trunks:
         factor = trunks[0].usual_lr_factor if config.pretrained_lr == "auto" else config.pretrained_lr
-        groups.append({"params": [each for each in trained if each in pretrained], "lr_factor": factor})
-    return [group for group in groups if group["params"]]
+        optimizer.add([each for each in trained if each in pretrained], factor)
+    return optimizer
 
 
 class Supervised(Loop[R_co]):
@@ -57,15 +58,14 @@ class Supervised(Loop[R_co]):
         self.model, self.config = place(model, self.device), config
         self.images = read_only_tensor(data.images, self.device)
         self.labels = torch.tensor(data.labels, device=self.device)
-        parameters = _parameter_groups(model, config)
-        if config.optimizer == "adam":
-            self.optimizers = [torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)]
-        else:
-            self.optimizers = [torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)]
+        self.optimizers = [_optimizer(model, config)]
         self._begin_epoch(0)
         self.steps = config.epochs * len(self._batches)
         self._half = config.mixed_precision and has_bfloat16(self.device)
-        self._compiled = torch.compile(self.loss) if config.compile and self.device.type == "cuda" else None
+        self._compiled = None
+        if config.compile and self.device.type == "cuda":
+            torch.compiler.reset()  # each task's head has another size, and the compiler gives up after eight
+            self._compiled = torch.compile(self.loss)
 
     def batches(self, epoch: int) -> list[Tensor]:
         """The rows of each batch. Nearly equal sizes spare batch norm a last batch of one image."""
@@ -81,7 +81,7 @@ class Supervised(Loop[R_co]):
         if epoch != self.epoch:
             self._begin_epoch(epoch)
         rows = self._batches[position]
-        images = self._augmented_in_groups(position) if self.device.type == "cuda" else self._augmented(rows)
+        images = self._augmented(rows) if self.device.type == "cpu" else self._augmented_in_groups(position)
         lr = learning_rate(self.config, index, self.steps)
         return self.descend(self._loss_in_its_precision, [images, rows], self.optimizers[0], lr, self.config.clip)
 
@@ -100,14 +100,14 @@ class Supervised(Loop[R_co]):
             size = max(1, AUGMENTED_VALUES // (self.config.batch_size * self.images[0].numel()))
             first = position - position % size
             batches = self._batches[first : first + size]
-            with torch.random.fork_rng([self.device]):
+            with torch.random.fork_rng(gpus_among(self.device)):
                 reseed(self.device, *self.key, "augment", self.epoch, first)
                 images = self._augmented(torch.cat(batches))
             self._group = dict(enumerate(images.split([len(rows) for rows in batches]), first))
         return self._group[position]
 
     def _loss_in_its_precision(self, images: Tensor, rows: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16) if self._half else nullcontext():
+        with bfloat16_if(self._half, self.device):
             return (self._compiled or self.loss)(images, rows)
 
 

@@ -4,7 +4,6 @@ A small network's update is hundreds of kernels that each take less time to run 
 A graph launches them all at once.
 """
 
-import gc
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+
+from distcl.common.memory import without_garbage_collection
+from distcl.training.optimizers import Optimizer
 
 Loss = Callable[..., Tensor]
 """A function of a batch's tensors."""
@@ -23,20 +24,15 @@ WARM_UP_UPDATES = 2
 """Run before a capture, so that the optimiser's moments and the libraries' workspaces exist."""
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def update(loss_of: Loss, batch: Sequence[Tensor], optimizer: Optimizer, lr: float | Tensor, clip: float) -> Tensor:
     """Returns the loss before the update."""
-    loss, parameters = loss_of(*batch), parameters_of(optimizer)
-    optimizer.zero_grad()
-    loss.backward(inputs=parameters)
+    loss = loss_of(*batch)
+    for parameter in optimizer.parameters:
+        parameter.grad = None
+    loss.backward(inputs=optimizer.parameters)
     if clip:
-        nn.utils.clip_grad_norm_(parameters, clip)
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_factor"] if "lr_factor" in group else lr
-    optimizer.step()
+        nn.utils.clip_grad_norm_(optimizer.parameters, clip)
+    optimizer.step(lr)
     return loss.detach()
 
 
@@ -80,7 +76,8 @@ class GraphedUpdates:
 
     def _record(self, loss_of: Loss, batch: Sequence[Tensor], optimizer: Optimizer, clip: float) -> Recording:
         graph, places = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in batch]
-        with _capturable(optimizer), _without_garbage_collection(), torch.cuda.graph(graph, self.memory, self.stream):
+        # Freeing an earlier graph would break the capture.
+        with without_garbage_collection(), torch.cuda.graph(graph, self.memory, self.stream):
             loss = update(loss_of, places, optimizer, self.lr, clip)
         return Recording(graph, places, loss)
 
@@ -91,25 +88,3 @@ class GraphedUpdates:
         with torch.cuda.stream(self.stream):
             yield
         torch.cuda.current_stream().wait_stream(self.stream)
-
-
-@contextmanager
-def _capturable(optimizer: Optimizer) -> Iterator[None]:
-    """Fused optimisers compute the same either way, but Adam wants the flag in a capture and warns of it outside."""
-    for group in optimizer.param_groups:
-        group["capturable"] = True
-    yield
-    for group in optimizer.param_groups:
-        group["capturable"] = False
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Freeing an earlier graph would break the capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -108,6 +108,9 @@ class DgrConfig(RehearsalConfig):
     def units(self, classes: int) -> int:
         return 2
 
+    def steady_units(self, classes: int) -> int:
+        return 1
+
 
 @method("icarl", "baselines.icarl:Icarl")
 class IcarlConfig(RehearsalConfig):

@@ -28,6 +28,7 @@ class CleasConfig(TrunkConfig):
         Chart("Candidates' rewards", "search", ("reward",), "candidate", dots=True),
         Chart("Reused and new neurons", r"layer \d+", ("reused", "new")),
     )
+    distributed = True
     scenarios = ("task", "permuted", "rotated")
 
     widths: Annotated[list[PositiveInt], Field(min_length=1)] = [312, 128]
@@ -46,8 +47,8 @@ class CleasConfig(TrunkConfig):
     """Candidates a task."""
     rollouts: PositiveInt = 8
     """Episodes that run side by side, for one update of the controller."""
-    group: PositiveInt = 4
-    """Candidates that a worker trains as one batched model."""
+    group: Literal["auto"] | PositiveInt = "auto"
+    """Candidates that a worker trains as one batched model; `auto` is 4, or 16 for an MLP on a GPU."""
     controller: ControllerConfig = ControllerConfig()
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.08
     """Share of a task's training images that gives the rewards, and that candidates do not train on."""
@@ -76,5 +77,13 @@ class CleasConfig(TrunkConfig):
             raise ValueError("on top of a pretrained model's features the network is an MLP, so kernels must be []")
         return self
 
+    def for_device(self, gpu: bool) -> Self:
+        group = 16 if self.group == "auto" and gpu and not self.kernels else self.group_size
+        return self.model_copy(update={"group": group})
+
+    @property
+    def group_size(self) -> int:
+        return 4 if self.group == "auto" else self.group
+
     def units(self, classes: int) -> int:
-        return math.ceil(self.rollouts / self.group)
+        return math.ceil(self.rollouts / self.group_size)

@@ -11,7 +11,7 @@ from distcl.data.split import Task
 from distcl.methods.base import Method
 from distcl.methods.cleas.config import CleasConfig
 from distcl.methods.cleas.controller import UNUSABLE, search
-from distcl.methods.cleas.needs import cleas_needs
+from distcl.methods.cleas.needs import cleas_needs, step_work
 from distcl.methods.cleas.network import Addition, Candidate, Choice, SharedNetwork
 from distcl.methods.cleas.rollouts import Numbered, Rollouts, Winner
 from distcl.methods.cleas.trained import trained_network
@@ -30,6 +30,10 @@ class Cleas(Method[CleasConfig]):
 
     def needs(self, scale: Scale) -> Iterator[Need]:
         return cleas_needs(self.config, self.inputs.shape, scale)
+
+    @property
+    def step_work(self) -> int:
+        return step_work(self.config, self.inputs.shape)
 
     def learn(self, task: Task, work: Workspace) -> None:
         shared = SharedNetwork(self.config, self.inputs.shape)
@@ -65,7 +69,8 @@ class Cleas(Method[CleasConfig]):
             if rewards is None:
                 candidates = [(number, decode(string, shared)) for number, string in enumerate(actions, first)]
                 usable = [(number, each) for number, each in candidates if all(choice.width for choice in each)]
-                groups = [usable[start : start + config.group] for start in range(0, len(usable), config.group)]
+                size = config.group_size
+                groups = [usable[start : start + size] for start in range(0, len(usable), size)]
                 accuracies = [accuracy for group in rollouts.map(Rollouts.accuracies, groups) for accuracy in group]
                 rewards = [UNUSABLE] * len(candidates)
                 for (number, candidate), accuracy in zip(usable, accuracies):

@@ -22,7 +22,7 @@ def cleas_needs(config: CleasConfig, shape: Shape, scale: Scale) -> Iterator[Nee
     rollouts = min(config.rollouts, config.candidates)
     weights, activations = _size(config, shape, [(w + config.new) // 2 for w in config.widths], scale.new_classes)
     trained, _ = _size(config, shape, [config.new // 2] * len(config.widths), scale.new_classes)
-    group = min(config.group, rollouts) * (2 * weights + 3 * trained + batch * activations)
+    group = min(config.group_size, rollouts) * (2 * weights + 3 * trained + batch * activations)
     yield Need("a group of candidates", "method.group, method.new, method.widths or method.batch_size", working=group)
 
     neurons, hidden = sum(width + config.new for width in config.widths), config.controller.hidden
@@ -31,6 +31,16 @@ def cleas_needs(config: CleasConfig, shape: Shape, scale: Scale) -> Iterator[Nee
         controller += LSTM_GATES * hidden * rollouts * neurons
     keys = "method.controller.hidden, method.rollouts, method.new or method.widths"
     yield Need("the controller", keys, FLOAT * controller)
+
+
+def step_work(config: CleasConfig, shape: Shape) -> int:
+    """Of the first task's network, less its head."""
+    inputs, rows, columns = shape if config.kernels else (math.prod(shape), 1, 1)
+    work = 0
+    for width, kernel in zip(config.widths, config.kernels or [1] * len(config.widths)):
+        work += inputs * width * kernel**2 * rows * columns
+        inputs, rows, columns = width, (rows + 1) // 2, (columns + 1) // 2
+    return config.batch_size * work
 
 
 def _size(config: CleasConfig, shape: Shape, widths: list[int], classes: int) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from distcl.methods.cleas.network import Addition, Candidate, SharedNetwork
 from distcl.models.backbones import Standardise
 from distcl.models.classifier import infer
 from distcl.training.loop import Loop
+from distcl.training.optimizers import AdamW
 from distcl.training.supervised import warm_cosine
 
 Numbered = tuple[int, Candidate]
@@ -69,7 +70,7 @@ class Training(Loop[Addition]):
         reused = [torch.tensor(candidate[0].reused) for _, candidate in group]
         self.reused = pad_sequence(reused, batch_first=True, padding_value=task.shared.widths[0]).to(device)
         parameters = [parameter for parameter in self.model.parameters() if parameter.numel()]
-        self.optimizers = [torch.optim.AdamW(parameters, weight_decay=self.config.weight_decay, fused=True)]
+        self.optimizers = [AdamW(parameters, self.config.weight_decay)]
         self._epoch, self._order = -1, torch.empty(0)
 
     def logits(self, rows: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ class EsgrConfig(RehearsalConfig):
     """Rehearses old classes with a generator for each, and a few real exemplars."""
 
     fixed = (*RehearsalConfig.fixed, "variant", "generator.kind", "generator.width", "generator.group")
+    distributed = True
     shortcuts = ("generators_from",)
 
     variant: Literal["mix", "gens", "reals"] = "mix"
@@ -34,5 +35,10 @@ class EsgrConfig(RehearsalConfig):
             raise ValueError("variant 'reals' needs exemplars above 0")
         return self
 
+    def for_device(self, gpu: bool) -> Self:
+        generator = self.generator  # grouped convolutions are slower than single ones, on a GPU too
+        group = 10 if generator.group == "auto" and gpu and generator.kind == "mlp" else generator.group_size
+        return self.model_copy(update={"generator": generator.model_copy(update={"group": group})})
+
     def units(self, classes: int) -> int:
-        return 1 if self.variant == "reals" else 1 + math.ceil(classes / self.generator.group)
+        return 1 if self.variant == "reals" else 1 + math.ceil(classes / self.generator.group_size)

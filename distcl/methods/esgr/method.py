@@ -86,7 +86,7 @@ class Esgr(KeepsExemplars[EsgrConfig]):
         """The classes of a task that share a training job."""
         if self.config.variant == "reals":
             return []
-        size = len(classes) if self.config.generator.kind == "conditional" else self.config.generator.group
+        size = len(classes) if self.config.generator.kind == "conditional" else self.config.generator.group_size
         return [classes[start : start + size] for start in range(0, len(classes), size)]
 
     def _collect_generators(self, task: Task, work: Workspace) -> None:

@@ -55,7 +55,6 @@ TRUNCATION_KEYS = ("parents", "mutation", "weight_penalty")
 TRUNCATION_DEFAULTS: dict[str, Any] = {
     "generations": 200,
     "round": 25,
-    "chunk": 24,
     "buffer": 1024,
     "adapter_width": 16,
 }
@@ -67,7 +66,7 @@ class EvoCLConfig(NetworkConfig):
     """Evolves the extractor and the head, by forward passes alone."""
 
     fixed = (*NetworkConfig.fixed, "probes", "frozen_stages")
-    bottleneck = True
+    bottleneck = distributed = True
     charts = (Chart("The best individual's losses", "evolution", ("current", "past", "mse"), "generation", log=True),)
 
     selection: Literal["weighted", "truncation"] = "weighted"
@@ -98,8 +97,8 @@ class EvoCLConfig(NetworkConfig):
     """Generations between snapshots of the parents, at which `truncation`'s steering takes new directions."""
     batch_size: Annotated[int, Field(ge=2)] = 128
     """Inputs that all individuals are scored on: the task's images and, if there are any, probes."""
-    chunk: PositiveInt = 32
-    """Individuals scored in one batched pass. Raise it on a GPU."""
+    chunk: Literal["auto"] | PositiveInt = "auto"
+    """Individuals scored in one batched pass; `auto` is 32 (`truncation`: 24), or 256 for an MLP on a GPU."""
     step: PositiveFloat = 0.004
     """`weighted`, and `optimizer: adam`: Adam's peak learning rate."""
     noise: PositiveFloat = 0.003
@@ -179,10 +178,21 @@ class EvoCLConfig(NetworkConfig):
     def needs_pixels(self) -> bool:
         return self.rotations or super().needs_pixels
 
+    def for_device(self, gpu: bool) -> Self:
+        is_light = self.inserts or (self.backbone == "mlp" and (self.learns_from_features or not self.pretrained))
+        chunk = 256 if self.chunk == "auto" and gpu and is_light else self.chunk_size
+        return self.model_copy(update={"chunk": chunk})
+
+    @property
+    def chunk_size(self) -> int:
+        if self.chunk == "auto":
+            return 32 if self.selection == "weighted" else 24
+        return self.chunk
+
     @property
     def chunks(self) -> int:
         scored = self.offspring if self.selection == "weighted" else self.parents + self.offspring
-        return math.ceil(scored / self.chunk)
+        return math.ceil(scored / self.chunk_size)
 
     @property
     def searches(self) -> bool:

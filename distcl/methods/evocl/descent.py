@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from distcl.common.arrays import Weights, weights_of
-from distcl.common.randomness import Key, numpy_rng
+from distcl.common.randomness import Key
 from distcl.data.split import Split
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
 from distcl.training.loop import Loop
+from distcl.training.optimizers import AdamW, Sgd
 from distcl.training.supervised import warm_cosine
 
 
@@ -23,10 +24,10 @@ class Descent(Loop[Weights]):
         weights = [weight.requires_grad_() for weight in self.model.changing_weights(config)]
         self.weight_penalty, self.penalised = config.weight_penalty, self.model.evolving_stages(config)
         if config.optimizer == "adam":
-            self.optimizers = [torch.optim.Adam(weights, betas=ADAM_BETAS, fused=True)]
+            self.optimizers = [AdamW(weights, betas=ADAM_BETAS)]
             self.lr, self.clip = config.step, 0.0
         else:
-            self.optimizers = [torch.optim.SGD(weights, momentum=0.9, fused=True)]
+            self.optimizers = [Sgd(weights)]
             self.lr, self.clip = config.sgd_lr, 1.0
 
     def loss(self, rows: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ class Descent(Loop[Weights]):
         return loss
 
     def step(self, index: int) -> Tensor:
-        rows = self.objective.draw_rows(numpy_rng(*self.key, "batch", index))
+        rows = self.objective.rows_of(self.key, index)
         return self.descend(self.loss, [rows], self.optimizers[0], self.lr * warm_cosine(index, self.steps), self.clip)
 
     def result(self) -> Weights:

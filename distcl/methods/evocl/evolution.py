@@ -117,7 +117,7 @@ class TruncationSearch(Search[TruncationSnapshot, list[int]]):
     def score(self, generation: int, workers: int) -> tuple[list[int], np.ndarray]:
         config = self.config
         everyone = range(config.parents + config.offspring)
-        bounds = (config.chunks * worker // workers * config.chunk for worker in range(workers + 1))
+        bounds = (config.chunks * worker // workers * config.chunk_size for worker in range(workers + 1))
         shares = [everyone[start:stop] for start, stop in pairwise(bounds)]
         losses = np.concatenate(self.population.map(TruncationPopulation.score, shares, generation))
         self.refuse_divergence(losses, generation)

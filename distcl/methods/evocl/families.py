@@ -1,6 +1,7 @@
 """How `weighted` divides a generation's children among layers and batches, and the noise that each child gets."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -62,18 +63,25 @@ def hadamard_size(columns: int) -> int:
     return 1 << (columns - 1).bit_length()
 
 
-def orthogonal_signs(rng: np.random.Generator, count: int, size: int, device: torch.device) -> Tensor:
-    """[count, size] of ±1: distinct rows of a Hadamard matrix, with each column's sign drawn at random.
+def draw_signs(rng: np.random.Generator, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For `orthogonal_signs`: distinct rows of a Hadamard matrix, and a bit for each of its first `size` columns."""
+    return rng.permutation(hadamard_size(size))[:count], rng.integers(2, size=size, dtype=np.uint8)
+
+
+def orthogonal_signs(rows: Tensor, flips: Tensor) -> Tensor:
+    """[rows, flips] of ±1: those rows of a Hadamard matrix, with the columns turned over whose bit is set.
 
     Each row is as random as independent signs are, but no two rows tell the same, and all rows tell everything.
     """
+    # Entry (r, c) is the parity of r & c. Splitting their bits makes a row the outer product of two short ones.
+    side = hadamard_size(len(flips))
+    stride = hadamard_size(math.ceil(math.sqrt(side)))
+    small = _hadamard(stride, rows.device)
+    coarse, fine = small[rows // stride, : side // stride], small[rows % stride]
+    return (coarse[:, :, None] * fine[:, None]).flatten(1)[:, : len(flips)] * (1.0 - 2 * flips)
 
-    def signs(bits: np.ndarray) -> Tensor:
-        return torch.from_numpy(1 - 2 * (bits & 1).astype(np.float32)).to(device, non_blocking=True)
 
-    side = hadamard_size(size)
-    rows, flips = rng.permutation(side)[:count, None], signs(rng.integers(2, size=size, dtype=np.uint8))
-    # Entry (r, c) is the parity of r & c. Splitting c's bits makes a row the outer product of two short ones.
-    stride = hadamard_size(math.isqrt(side))
-    coarse, fine = (signs(np.bitwise_count(rows & columns)) for columns in (np.r_[:side:stride], np.r_[:stride]))
-    return (coarse[:, :, None] * fine[:, None]).flatten(1)[:, :size] * flips
+@cache
+def _hadamard(side: int, device: torch.device) -> Tensor:
+    parity = np.bitwise_count(np.arange(side)[:, None] & np.arange(side)) & 1
+    return torch.tensor(1 - 2 * parity.astype(np.float32), device=device)

@@ -29,7 +29,7 @@ def _weighted_needs(config: EvoCLConfig, architecture: Architecture, classes: in
     evolving = [] if config.freeze_extractor else Footprint.of(architecture).activations[config.frozen_stages :]
     layers = [classes, *evolving]
     outputs = max([config.latent, config.adapter_width, *layers])
-    children = min(config.chunk, config.offspring) if config.optimizer == "evolution" else 1
+    children = min(config.chunk_size, config.offspring) if config.optimizer == "evolution" else 1
     keys = "method.chunk, method.batch_size, method.widths or method.adapter_width"
     scoring = FLOAT * config.batch_size * (children * outputs + math.prod(architecture.inputs.shape))
     yield Need("scoring a chunk of children", keys, working=scoring)
@@ -63,7 +63,7 @@ def _truncation_needs(config: EvoCLConfig, architecture: Architecture, classes: 
     outputs = widest + 2 * max(classes, adapter_width)
     individual = genes + matrices + noise + config.batch_size * outputs
     scoring = FLOAT * (
-        min(config.chunk, everyone) * individual + config.batch_size * math.prod(architecture.inputs.shape)
+        min(config.chunk_size, everyone) * individual + config.batch_size * math.prod(architecture.inputs.shape)
     )
     keys = "method.chunk, method.batch_size, method.widths, method.adapter_width or method.mutation.rank"
     yield Need("scoring a chunk of individuals", keys, working=scoring)

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from distcl.common.arrays import Weights, read_only_tensor
+from distcl.common.randomness import Key, numpy_rng
 from distcl.data.split import Split
 from distcl.methods.evocl.config import EvoCLConfig
 from distcl.methods.evocl.individual import Individual
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import pixels
+from distcl.training.draws import Draws
 
 PARTS = ("current", "past", "mse")
 ADAM_BETAS = (0.9, 0.99)
@@ -90,7 +92,7 @@ class Problem:
 
 class Objective:
     def __init__(self, device: torch.device, problem: Problem, data: Split) -> None:
-        self.device = device
+        self.device, self._draws = device, Draws(device)
         self.config = config = problem.config
         previous = Individual.of(device, problem.architecture, problem.previous)
         self.first_stage = nn.Identity() if config.frozen_stages else previous.extractor[0]
@@ -105,14 +107,14 @@ class Objective:
         else:
             self.previous = torch.empty(len(self.labels), 0, device=device)
 
-    def batch(self, rng: np.random.Generator) -> Batch:
-        return self.batch_of(self.draw_rows(rng))
+    def rows_of(self, key: Key, generation: int) -> Tensor:
+        """Of a search that takes one batch a generation."""
+        return self._draws.of(generation, lambda number: [self.draw_rows(numpy_rng(*key, "batch", number))])[0]
 
-    def draw_rows(self, rng: np.random.Generator) -> Tensor:
+    def draw_rows(self, rng: np.random.Generator) -> np.ndarray:
         boundary, images = self.task_images + self.old_probes, len(self.images)
         spans = [(0, self.task_images), (boundary, images), (self.task_images, boundary), (images, len(self.labels))]
-        drawn = np.concatenate([rng.integers(*span, count) for span, count in zip(spans, self.mix) if count])
-        return torch.from_numpy(drawn).to(self.device, non_blocking=True)
+        return np.concatenate([rng.integers(*span, count) for span, count in zip(spans, self.mix) if count])
 
     def batch_of(self, rows: Tensor) -> Batch:
         inputs = self.first_stage(pixels(self.images.index_select(0, rows[: self.config.batch_size])))

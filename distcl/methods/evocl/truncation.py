@@ -100,12 +100,12 @@ class TruncationPopulation(Population[TruncationSnapshot, list[int]]):
     @full_precision_convolutions
     def score(self, numbers: range, generation: int) -> np.ndarray:
         """Losses [individuals, 3]. The range starts at a multiple of `chunk`, whatever the number of workers."""
-        batch = self.objective.batch(numpy_rng(*self.key, "batch", generation))
+        batch = self.objective.batch_of(self.objective.rows_of(self.key, generation))
         first = self._first_layer(batch, generation)
         layers = self.space.layers[1:] if first else self.space.layers
         offset, sigmas = layers[0].start, [self._sigma(layer, generation) for layer in layers]
         parents, losses = self.parents[:, offset:].contiguous(), []
-        for individuals in self._individuals(generation, [numbers]).in_chunks(self.config.chunk):
+        for individuals in self._individuals(generation, [numbers]).in_chunks(self.config.chunk_size):
             noises, genomes = self._noise(individuals), individuals.blend(parents)
             matrices = []
             for layer, sigma, noise in zip(layers, sigmas, noises[-len(layers) :]):
@@ -158,8 +158,9 @@ class TruncationPopulation(Population[TruncationSnapshot, list[int]]):
         parents = np.where(is_parent[:, None], numbers[:, None], (draws[:, :2] * count).astype(int))
         share = np.where(is_parent, 1, draws[:, 2]).astype(np.float32)
         windows = np.where(is_parent, len(self.table) - 1, (draws[:, 3] * NOISE_TABLE).astype(int))
-        parts = parents, np.stack([share, 1 - share], 1), windows
-        return Individuals(*(torch.from_numpy(part).to(self.device, non_blocking=True) for part in parts))
+        table = np.column_stack([parents, share, 1 - share, windows])  # one upload; float64 holds them all exactly
+        columns = torch.from_numpy(table).to(self.device, non_blocking=True)
+        return Individuals(columns[:, :2].long(), columns[:, 2:4].float(), columns[:, 4].long())
 
     def _noise(self, individuals: Individuals) -> tuple[Tensor, ...]:
         return self.table.index_select(0, individuals.windows).split_with_sizes(self.noise_sizes, 1)

@@ -11,16 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distcl.common.arrays import Weights, array_of, arrays_of, tensors_of, weights_of
+from distcl.common.arrays import Weights, array_of, weights_of
 from distcl.common.randomness import Key, numpy_rng
 from distcl.data.split import Split
-from distcl.methods.evocl.families import Family, orthogonal_signs, plan_chunks, plan_families
+from distcl.methods.evocl.families import Family, draw_signs, orthogonal_signs, plan_chunks, plan_families
 from distcl.methods.evocl.individual import Individual
 from distcl.methods.evocl.layers import weight_slopes
 from distcl.methods.evocl.objective import ADAM_BETAS, Objective, Problem
 from distcl.methods.evocl.parent import Parent, Trace
 from distcl.methods.evocl.population import Population
 from distcl.models.products import FastLinearLayers, full_precision_convolutions, linear
+from distcl.training.draws import Draws
+from distcl.training.optimizers import AdamW
 from distcl.training.supervised import warm_cosine
 
 SMALLEST_OUTPUTS = 1e-2
@@ -60,29 +62,29 @@ class WeightedPopulation(Population[WeightedSnapshot, np.ndarray]):
         self.device, self.key, self.config, self.architecture = device, key, problem.config, problem.architecture
         self.objective, self.generations = Objective(device, problem, data), problem.generations
         self.families: list[Family] = []
+        self._draws = Draws(device)
         self._current: Generation | None = None
 
     def first_snapshot(self, weights: Weights) -> WeightedSnapshot:
         return WeightedSnapshot(weights, moments={})
 
     def snapshot(self, generation: int) -> WeightedSnapshot:
-        moments = self.optimizer.state_dict()["state"]
-        return WeightedSnapshot(self.best(), {str(position): arrays_of(each) for position, each in moments.items()})
+        moments = {str(position): each for position, each in enumerate(self.optimizer.saved())}
+        return WeightedSnapshot(self.best(), moments)
 
     def restore(self, snapshot: WeightedSnapshot) -> None:
         self.parent = Parent(Individual.of(self.device, self.architecture, snapshot.weights), self.objective)
-        outputs = self.parent.trace(self.objective.batch(numpy_rng(*self.key))).layer_outputs
-        self.layers = list(outputs)
-        sizes = [each[0].numel() for each in outputs.values()]
+        rows = torch.tensor(self.objective.draw_rows(numpy_rng(*self.key)), device=self.device)
+        outputs = self.parent.trace(self.objective.batch_of(rows)).layer_outputs
+        self.layers, self.sizes = list(outputs), [each[0].numel() for each in outputs.values()]
         if not self.families:
-            self.families = plan_families(self.config.offspring, sizes)
-            self.chunks = plan_chunks(self.families, self.config.chunk)
+            self.families = plan_families(self.config.offspring, self.sizes)
+            self.chunks = plan_chunks(self.families, self.config.chunk_size)
         self._current = None
 
         self.weights = self.parent.individual.changing_weights(self.config)
-        self.optimizer = torch.optim.Adam(self.weights, betas=ADAM_BETAS, fused=True)
-        moments = {int(position): tensors_of(each) for position, each in snapshot.moments.items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self.optimizer = AdamW(self.weights, betas=ADAM_BETAS)
+        self.optimizer.restore([snapshot.moments.get(str(position), {}) for position in range(len(self.weights))])
 
     def best(self) -> Weights:
         return weights_of(self.parent.individual)
@@ -100,7 +102,9 @@ class WeightedPopulation(Population[WeightedSnapshot, np.ndarray]):
                 losses = self.parent.losses_of_children(trace, self.layers[family.layer], noise)
             changes.append(losses.by_row() - trace.losses.by_row())
         children = np.concatenate([np.add(members, family.children.start) for family, members in chunks])
-        return Scores(children, torch.cat(changes).cpu().numpy(), array_of(current.traces[0].losses.parts()[0]))
+        parts = current.traces[0].losses.parts()[0]
+        both = array_of(torch.cat([parts, torch.cat(changes).flatten()]))  # so that a GPU is waited for once
+        return Scores(children, both[len(parts) :].reshape(len(children), -1), both[: len(parts)])
 
     @full_precision_convolutions
     def select(self, generation: int, changes: np.ndarray) -> None:
@@ -117,25 +121,33 @@ class WeightedPopulation(Population[WeightedSnapshot, np.ndarray]):
                 estimate[weight] = slope.add_(estimate[weight]) if weight in estimate else slope  # layers may share it
         for weight in self.weights:
             weight.grad = estimate.get(weight)
-        self.optimizer.param_groups[0]["lr"] = self.config.step * warm_cosine(generation, self.generations)
-        self.optimizer.step()
+        self.optimizer.step(self.config.step * warm_cosine(generation, self.generations))
         self._current = None
 
     def _generation(self, number: int) -> Generation:
         if self._current is None or self._current.number != number:
-            batches = range(self.families[-1].batch + 1)
-            drawn = [self.objective.batch(numpy_rng(*self.key, "batch", number, batch)) for batch in batches]
+            drawn = iter(self._draws.of(number, self._draw))
+            batches = [self.objective.batch_of(next(drawn)) for _ in range(self.families[-1].batch + 1)]
             with FastLinearLayers():
-                traces = [self.parent.trace(batch) for batch in drawn]
-            noises = {family: self._noise(number, family, traces[family.batch]) for family in self.families}
+                traces = [self.parent.trace(batch) for batch in batches]
+            noises = {}
+            for family in self.families:
+                rows, flips = next(drawn), next(drawn)
+                noises[family] = self._noise(orthogonal_signs(rows, flips), family, traces[family.batch])
             self._current = Generation(number, traces, noises)
         return self._current
 
-    def _noise(self, generation: int, family: Family, trace: Trace) -> Tensor:
-        """Its signs are the same on every device."""
+    def _draw(self, generation: int) -> list[np.ndarray]:
+        """Each batch's rows, then what makes each family's signs."""
+        batches = range(self.families[-1].batch + 1)
+        drawn = [self.objective.draw_rows(numpy_rng(*self.key, "batch", generation, batch)) for batch in batches]
+        for family in self.families:
+            rng = numpy_rng(*self.key, generation, family.children.start)
+            drawn += draw_signs(rng, len(family.children), self.sizes[family.layer])
+        return drawn
+
+    def _noise(self, signs: Tensor, family: Family, trace: Trace) -> Tensor:
         outputs = trace.layer_outputs[self.layers[family.layer]]
-        rng = numpy_rng(*self.key, generation, family.children.start)
-        signs = orthogonal_signs(rng, len(family.children), outputs[0].numel(), self.device)
         size = self.config.noise * outputs.square().mean().sqrt().clamp(min=SMALLEST_OUTPUTS)
         return signs.mul_(size).view(-1, *outputs.shape[1:])
 

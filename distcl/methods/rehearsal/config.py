@@ -31,8 +31,14 @@ class GeneratorConfig(Section):
     """Weight of the gradient penalty."""
     average: Fraction = 0.99
     """Decay of the moving average of the generator's weights, which is what is kept; 0 keeps the last."""
-    group: PositiveInt = 1
-    """Classes of a task that are trained as one batched model. Raise it on a GPU."""
+    group: Literal["auto"] | PositiveInt = "auto"
+    """Classes of a task that are trained as one batched model; `auto` is 1, or 10 for `mlp` on a GPU."""
+    mixed_precision: bool = True
+    """Compute in bfloat16 on GPUs that have it."""
+
+    @property
+    def group_size(self) -> int:
+        return 1 if self.group == "auto" else self.group
 
 
 class RehearsalConfig(NetworkConfig):

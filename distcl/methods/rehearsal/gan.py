@@ -12,12 +12,15 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from distcl.common.arrays import Weights, load_weights, read_only_tensor, weights_of
 from distcl.common.randomness import Key, numpy_rng
+from distcl.common.torch_settings import bfloat16_if, has_bfloat16
 from distcl.data.inputs import Shape
 from distcl.data.split import Split
 from distcl.methods.rehearsal.config import GeneratorConfig
 from distcl.models import conditional, generators
+from distcl.models.classifier import place
 from distcl.models.generators import NOISE, gradient_penalty
 from distcl.training.loop import Loop
+from distcl.training.optimizers import AdamW
 
 NETWORKS = {
     "mlp": (generators.mlp_generator, generators.mlp_critic),
@@ -46,9 +49,11 @@ class GanTraining(Loop[Generator]):
         self.generator, self.critic = (build(shape, config.width, len(counts)) for build in NETWORKS[config.kind])
         self.average = copy.deepcopy(self.generator)
         self.model = nn.ModuleList([self.generator, self.critic, self.average]).to(device)
+        if device.type == "cuda":
+            place(self.model, device)
+        self.half = config.mixed_precision and device.type == "cuda" and has_bfloat16(device)
         self.optimizers = [
-            torch.optim.Adam(network.parameters(), betas=(config.momentum, 0.9), fused=True)
-            for network in (self.generator, self.critic)
+            AdamW(network.parameters(), betas=(config.momentum, 0.9)) for network in (self.generator, self.critic)
         ]
 
     def step(self, index: int) -> Tensor:
@@ -61,7 +66,7 @@ class GanTraining(Loop[Generator]):
         return loss / len(self.counts)
 
     def generator_loss(self) -> Tensor:
-        return -self.critic(self._fakes()).mean(0).sum()
+        return -self._scores(self._fakes()).mean(0).sum()
 
     def critic_loss(self) -> Tensor:
         size, classes = self.config.batch_size, len(self.counts)
@@ -69,14 +74,24 @@ class GanTraining(Loop[Generator]):
         with torch.no_grad():
             fake = self._fakes().reshape(real.shape)
         between = real.lerp(fake, torch.rand(size, classes, 1, 1, 1, device=self.device)).flatten(1, 2).requires_grad_()
-        of_real, of_fake = self.critic(torch.cat([real, fake]).flatten(1, 2)).chunk(2)
-        return (of_fake - of_real).mean(0).sum() + self.config.penalty * gradient_penalty(self.critic(between), between)
+        of_real, of_fake = self._scores(torch.cat([real, fake]).flatten(1, 2)).chunk(2)
+        penalty = self.config.penalty * gradient_penalty(self._scores(between), between)
+        return (of_fake - of_real).mean(0).sum() + penalty
 
     def result(self) -> Generator:
         return Generator(weights_of(self.average), len(self.counts))
 
+    def _forward(self, network: nn.Module, *inputs: Tensor) -> Tensor:
+        """The losses and the gradient penalty stay in float32."""
+        with bfloat16_if(self.half, self.device):
+            return network(*inputs).float()
+
+    def _scores(self, images: Tensor) -> Tensor:
+        return self._forward(self.critic, images)
+
     def _fakes(self) -> Tensor:
-        return self.generator(torch.randn(self.config.batch_size, len(self.counts) * NOISE, device=self.device))
+        noise = torch.randn(self.config.batch_size, len(self.counts) * NOISE, device=self.device)
+        return self._forward(self.generator, noise)
 
     def _real(self, classes: Tensor) -> Tensor:
         """A random image of each of these classes."""
@@ -93,7 +108,7 @@ class GanTraining(Loop[Generator]):
 class ConditionalGanTraining(GanTraining):
     def generator_loss(self) -> Tensor:
         labels = self._labels(self.config.batch_size)
-        outputs = self.critic(self._fakes_of(labels))
+        outputs = self._scores(self._fakes_of(labels))
         return -outputs[:, 0].mean() + 0.1 * F.cross_entropy(outputs[:, 1:], labels)
 
     def critic_loss(self) -> Tensor:
@@ -103,15 +118,15 @@ class ConditionalGanTraining(GanTraining):
         with torch.no_grad():
             fake = self._fakes_of(labels)
         between = real.lerp(fake, torch.rand(len(labels), 1, 1, 1, device=self.device)).requires_grad_()
-        of_real, of_fake = self.critic(torch.cat([real, fake])).chunk(2)
-        penalty = self.config.penalty * gradient_penalty(self.critic(between)[:, :1], between)
+        of_real, of_fake = self._scores(torch.cat([real, fake])).chunk(2)
+        penalty = self.config.penalty * gradient_penalty(self._scores(between)[:, :1], between)
         return (of_fake - of_real)[:, 0].mean() + penalty + F.cross_entropy(of_real[:, 1:], labels)
 
     def _labels(self, count: int) -> Tensor:
         return torch.randint(len(self.counts), (count,), device=self.device)
 
     def _fakes_of(self, labels: Tensor) -> Tensor:
-        return self.generator(torch.randn(len(labels), NOISE, device=self.device), labels)
+        return self._forward(self.generator, torch.randn(len(labels), NOISE, device=self.device), labels)
 
 
 def training_for(config: GeneratorConfig) -> type[GanTraining]:

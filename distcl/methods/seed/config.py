@@ -10,7 +10,7 @@ class SeedConfig(NetworkConfig):
     """An ensemble of experts; each task trains the one that tells its classes apart best."""
 
     fixed = (*NetworkConfig.fixed, "experts", "shared", "covariance", "final_relu")
-    bottleneck = True
+    bottleneck = distributed = True
     charts = (
         Chart("The expert that learned each task", "selection", ("expert",), dots=True),
         Chart("Each expert's divergence between the new classes", r"expert \d+", ("divergence",), dots=True),
@@ -47,3 +47,7 @@ class SeedConfig(NetworkConfig):
 
     def units(self, classes: int) -> int:
         return self.experts
+
+    def steady_units(self, classes: int) -> int:
+        """The first expert trains alone, and so does each one that is fine-tuned."""
+        return 1

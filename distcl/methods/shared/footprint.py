@@ -85,9 +85,19 @@ class Footprint:
             importlib.import_module("timm")
         return Footprint(architecture.build, architecture.inputs.shape)
 
-    @cached_property
+    @property
     def activations(self) -> list[int]:
-        """The values for one image that come out of each layer that has weights.
+        """The values for one image that come out of each layer that has weights."""
+        return [outputs for outputs, _ in self._layers]
+
+    @property
+    def multiply_adds(self) -> int:
+        """For one image."""
+        return sum(outputs * fan_in for outputs, fan_in in self._layers)
+
+    @cached_property
+    def _layers(self) -> list[tuple[int, int]]:
+        """Each one's outputs for an image, and the weights that go into one output.
 
         A batch of no images passes through weights that are never touched, and so take no memory. On the meta
         device, the pass would spend over a second on importing torch's compiler.
@@ -95,7 +105,7 @@ class Footprint:
         network, sizes = self._network, []
 
         def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            sizes.append(math.prod(output.shape[1:]))
+            sizes.append((math.prod(output.shape[1:]), math.prod(next(layer.parameters(recurse=False)).shape[1:])))
 
         with suppress(Exception), ExitStack() as hooks, seeded(), warnings.catch_warnings(action="ignore"):
             for layer in network.modules():

@@ -1,0 +1,228 @@
+"""Runs a sweep's runs side by side, on one machine or one cluster.
+
+Each is driven by a *runner*, a process that goes on to further runs, so that Python, Ray and workers start only once.
+"""
+
+import dataclasses
+import itertools
+import json
+import logging
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from distcl.common.memory import without_garbage_collection
+from distcl.common.threads import usable_cores
+from distcl.engine.sweep_features import compute_shared_features
+from distcl.engine.sweeps import Member
+from distcl.errors import InputError
+from distcl.store.folder import Folder
+from distcl.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from distcl.runtime.capacity import Capacity
+
+log = logging.getLogger(__name__)
+
+STOP_SECONDS = 25
+"""How long interrupted runs get for a last checkpoint. Slurm and Kubernetes allow 30."""
+ANY_CLASSES = 2**20
+"""A run's classes are not known before it has read its data."""
+
+
+class Seat(NamedTuple):
+    """What a run takes. A runner serves runs with the same."""
+
+    workers: int
+    """How much of the sweep's room, counted in workers of the smallest size."""
+    on_ray: bool
+    modules: tuple[str, ...]
+
+
+class Job(NamedTuple):
+    member: Member
+    seat: Seat
+    changes: dict[str, object]
+
+
+def finish(
+    folder: Folder, members: list[Member], address: str | None, changes: Mapping[str, object], trust_code: bool
+) -> dict[str, str]:
+    """Runs what is unfinished, and returns why each run that failed did. `changes` go to each run's `resume`.
+
+    A run starts only when all of its workers fit beside the running ones', so none waits for another's.
+    Runs whose workers differ in size take turns.
+    """
+    with without_garbage_collection():
+        from distcl.runtime.connect import Cluster, current_address
+        from distcl.runtime.local import PRIVATE_CLUSTER
+
+    failures: dict[str, str] = {}
+    waiting = [_as_begun(folder, each) for each in members if not RunFolder(folder.child(each.name)).is_finished()]
+    compute_shared_features([each.config for each in waiting], folder, address)
+    for _, group in itertools.groupby(sorted(waiting, key=_worker_size), _worker_size):
+        alike = list(group)
+        config, environment = alike[0].config.cluster, dict(os.environ)
+        with closing(Cluster(address)) as cluster:
+            capacity = cluster.capacity(config)
+            room = capacity.room_for_auto(config, config.threads)
+            jobs = [_job(each, capacity, max(1, room // len(alike)), cluster.joins, changes) for each in alike]
+            jobs.sort(key=lambda job: (not job.member.config.method.distributed, job.seat))  # the long ones first
+            ray_address = None
+            if any(job.seat.on_ray for job in jobs):
+                cluster.connect(config)
+                ray_address = current_address()
+                environment |= {} if address else PRIVATE_CLUSTER
+            room = max(room, *(job.seat.workers for job in jobs))
+            failures |= _schedule(folder, jobs, room, Launcher(ray_address, environment, trust_code))
+    folder.delete(folder.cache_name)  # it can give away single images' features
+    return failures
+
+
+def _as_begun(folder: Folder, member: Member) -> Member:
+    """A run that has begun keeps the threads that `auto` gave it."""
+    if member.config.cluster.cpus_per_worker != "auto":
+        return member
+    with suppress(InputError):
+        threads = RunFolder(folder.child(member.name)).described_config().cluster.cpus_per_worker
+        cluster = member.config.cluster.model_copy(update={"cpus_per_worker": threads})
+        return dataclasses.replace(member, config=member.config.model_copy(update={"cluster": cluster}))
+    return member
+
+
+def _worker_size(member: Member) -> tuple[bool, int, str]:
+    cluster = member.config.cluster
+    return cluster.workers == 0, cluster.threads, str(cluster.gpus_per_worker)
+
+
+def _job(member: Member, capacity: "Capacity", share: int, joins: bool, changes: Mapping[str, object]) -> Job:
+    """`share`: of the room, if all runs got the same."""
+    from distcl.runtime.capacity import Demand
+
+    config, method = member.config.cluster, member.config.method
+    gpus = capacity.gpu_share(config)
+    units = min(share, method.for_device(gpus > 0).units(ANY_CLASSES))
+    workers = max(1, capacity.allot(config, Demand(units)).workers)
+    keys = config.model_dump() | {"gpus_per_worker": gpus}
+    if joins or gpus:  # on several nodes, workers of unequal sizes might leave no node with room for the next
+        keys["cpus_per_worker"] = config.threads
+    elif config.cpus_per_worker == "auto":
+        workers = max(workers, share)
+    keys["max_cpus"] = workers * config.threads
+    needs_ray = joins or gpus > 0 or method.distributed or config.workers != "auto"
+    seat = Seat(workers, needs_ray and config.workers != 0, tuple(method.own_code()))
+    return Job(member, seat, {**changes, **{f"cluster.{key}": value for key, value in keys.items()}})
+
+
+class Runner:
+    """The sweep's side of `distcl.runner`."""
+
+    def __init__(self, seat: Seat, arguments: list[str], environment: dict[str, str]) -> None:
+        self.seat = seat
+        self.job: Job | None = None
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        command, pipe = [sys.executable, "-P", "-m", "distcl.runner", *arguments], subprocess.PIPE
+        self.process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=self._errors, env=environment)
+        assert self.process.stdin and self.process.stdout
+        self._orders, self._answers = self.process.stdin, self.process.stdout
+
+    def fileno(self) -> int:
+        """It can be read when the run has ended."""
+        return self._answers.fileno()
+
+    def start(self, job: Job, run: RunFolder) -> None:
+        self.job = job
+        with suppress(BrokenPipeError):  # `outcome` says why
+            self._orders.write(json.dumps([run.address, job.changes]).encode() + b"\n")
+
+    def outcome(self) -> str | None:
+        """Why the run failed, if it did. The runner has then ended."""
+        self.job = None
+        if self._answers.readline():
+            return None
+        if (status := self.process.wait()) < 0:
+            return f"ended by signal {-status}"
+        self._errors.seek(0)
+        return self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+    def dismiss(self) -> None:
+        """A run in hand saves a checkpoint first."""
+        if self.job:
+            self.process.terminate()
+        else:
+            self._orders.close()
+
+    def close(self, deadline: float) -> None:
+        with self._errors, self.process:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(max(0, deadline - time.monotonic()))
+            self.process.kill()  # a run resumes from any moment, and its workers end with it
+
+
+class Launcher(NamedTuple):
+    ray_address: str | None
+    environment: dict[str, str]
+    trust_code: bool
+
+    def runner(self, seat: Seat) -> Runner:
+        settings = [self.ray_address if seat.on_ray else None, seat.modules, self.trust_code]
+        search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the runs import what this process would
+        return Runner(seat, [json.dumps(settings)], self.environment | search_path)
+
+
+def _schedule(folder: Folder, waiting: list[Job], room: int, launcher: Launcher) -> dict[str, str]:
+    failures, total, done = {}, len(waiting), 0
+    runners: list[Runner] = []
+    with ExitStack() as stack:
+        stack.callback(_stop, runners)
+        while done < total:
+            while waiting and (runner := _runner_for(waiting[0].seat, runners, room, launcher)):
+                job = waiting.pop(0)
+                runner.start(job, begun(folder, job.member))
+                log.info("%s: started", job.member.name)
+            _stop(runners, [each for each in runners if each.job is None])
+            for runner in select.select(runners, [], [])[0]:
+                assert runner.job is not None
+                name, failure, done = runner.job.member.name, runner.outcome(), done + 1
+                if failure is not None:
+                    failures[name] = failure
+                    _stop(runners, [runner])
+                log.info("%s: %s", name, failure or "finished")
+                log.info("runs", extra={"progress": (done, total, None)})
+    return failures
+
+
+def _runner_for(seat: Seat, runners: list[Runner], room: int, launcher: Launcher) -> Runner | None:
+    """An idle one that suits, or else a new one if there is room."""
+    idle = [each for each in runners if each.job is None]
+    if suited := [each for each in idle if each.seat == seat]:
+        return suited[0]
+    _stop(runners, idle)  # they hold workers
+    if seat.workers + sum(each.seat.workers for each in runners) > room or len(runners) >= 2 * usable_cores():
+        return None
+    runners.append(launcher.runner(seat))
+    return runners[-1]
+
+
+def begun(folder: Folder, member: Member) -> RunFolder:
+    run = RunFolder(folder.child(member.name))
+    if not run.has("config.yaml"):
+        run.make("checkpoints")
+        run.write(run.lock_name, b"")  # an object store has no empty folders
+        run.write_config(member.config)
+    return run
+
+
+def _stop(runners: list[Runner], some: list[Runner] | None = None) -> None:
+    ending, deadline = list(runners if some is None else some), time.monotonic() + STOP_SECONDS
+    for runner in ending:
+        runner.dismiss()
+    for runner in ending:
+        runner.close(deadline)
+        runners.remove(runner)
