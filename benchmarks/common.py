@@ -6,7 +6,10 @@ import multiprocessing
 import os
 import platform
 import re
+import shutil
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -38,7 +41,7 @@ def save(name, result):
 
 def publish(name, figures):
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
-    save(name, {"machine": machine(), "torch": torch.__version__, **rounded})
+    save(name, rounded | {"machine": machine(), "torch": torch.__version__})
     print(json.dumps(rounded, indent=2))
 
 
@@ -89,3 +92,16 @@ def _serve(prepare, number, pipe):
     with contextlib.suppress(EOFError):
         while True:
             pipe.send(seconds(work, pipe.recv()))
+
+
+def command_seconds(*arguments):
+    """Of `python ARGUMENTS`, from its start to its end."""
+    command = [sys.executable, *map(str, arguments)]
+    return seconds(lambda: subprocess.run(command, capture_output=True, check=True))
+
+
+def distcl_seconds(*arguments, out=None):
+    """`out` is emptied first."""
+    if out:
+        shutil.rmtree(out, ignore_errors=True)
+    return command_seconds("-m", "distcl", *arguments, *(["--out", out] if out else []))

@@ -1,6 +1,7 @@
 """Data sets in the forms that the benchmarks of whole commands take."""
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.common import RUNS
 from distcl.data.frames import Frame
@@ -27,3 +28,16 @@ def as_npz(name, classes):
         (x_train, y_train), (x_test, y_test) = (arrays_of(name, classes, split) for split in ("train", "test"))
         np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
     return path
+
+
+def as_folders(name, classes, each):
+    """PNG files of the first test images of these classes, enlarged so that no preset was tuned to them."""
+    root = RUNS / "inputs" / f"{name}-{classes.start}-{classes.stop}-{each}"
+    if not root.exists():
+        images, labels = arrays_of(name, classes.stop, "test")
+        for label in classes:
+            (folder := root.with_suffix(".partial") / f"class {label}").mkdir(parents=True, exist_ok=True)
+            for number, image in enumerate(images[labels == label][:each]):
+                Image.fromarray(image).resize((32, 32)).save(folder / f"{number}.png")
+        root.with_suffix(".partial").rename(root)
+    return root

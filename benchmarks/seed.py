@@ -115,7 +115,7 @@ def our_protocol():
     """It doubles as the last seed of the accuracy table."""
     shutil.rmtree(RUNS / f"seed/default/seed-{SEED}", ignore_errors=True)
     start = time.perf_counter()
-    summary = run_seed("seed/default", SEED, ["cluster.workers=1", "cluster.cpus_per_worker=2"]).summary
+    summary = run_seed("seed/default", SEED, []).summary
     return {"seconds": time.perf_counter() - start, "final_accuracy": summary["final_accuracy"]}
 
 

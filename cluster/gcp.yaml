@@ -1,5 +1,5 @@
 # Google Cloud: a CPU head, and up to 8 spot GPU workers that start when a run needs them.
-# Checked against Ray's schema only; it has not been run on Google Cloud.
+# Its schema and its set-up command are tested, but it has not been run on Google Cloud.
 cluster_name: distcl
 max_workers: 8
 idle_timeout_minutes: 5
@@ -30,8 +30,8 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
-            # Any image with Docker and NVIDIA's driver.
-            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu128-ubuntu-2204-nvidia-570
+            # Any image with Docker and NVIDIA's driver 580 or later, which torch's CUDA 13 needs.
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
   gpu:
     min_workers: 0
     max_workers: 8
@@ -51,12 +51,13 @@ file_mounts:
   ~/distcl-checkout/README.md: ./README.md
 rsync_exclude: ["**/__pycache__"]
 
+# Docker makes the checkout's own folder as root, so the image's user builds from a copy.
 setup_commands:
-  - cd ~/distcl-checkout && { python -c "import ray, distcl.cli, distcl.engine.launch" 2>/dev/null || pip install -e .; }
+  - copy=$(mktemp -d) && cp -r ~/distcl-checkout/. "$copy" && pip install --no-cache-dir "$copy"
 
 head_start_ray_commands:
   - ray stop
   - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

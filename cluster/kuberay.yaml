@@ -1,5 +1,7 @@
 # A KubeRay job: a CPU head, and up to 8 GPU workers that start when the run needs them.
-# Build the image from cluster/Dockerfile. Only this file's shape has been checked; it has not been run on Kubernetes.
+# Build the image from cluster/Dockerfile. Its nodes need NVIDIA's driver 580 or later. Give it the bucket's keys with
+#   kubectl create secret generic distcl-bucket --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
+# Its pods are tested against Kubernetes' schema, but it has not been run on Kubernetes.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -12,6 +14,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # without a token, Ray's head does not start
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
@@ -20,6 +23,7 @@ spec:
           containers:
             - name: head
               image: your-registry/distcl
+              envFrom: [{secretRef: {name: distcl-bucket}}]  # only the driver reads and writes the bucket
               resources: {limits: {cpu: "4", memory: 16Gi}}
     workerGroupSpecs:
       - groupName: gpu
@@ -32,4 +36,5 @@ spec:
             containers:
               - name: worker
                 image: your-registry/distcl
+                env: [{name: RAY_worker_niceness, value: "0"}]
                 resources: {limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}}

@@ -29,8 +29,8 @@ setup_commands:
 head_start_ray_commands:
   - ray stop
   - >-
-    RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --num-cpus=0 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    RAY_enable_autoscaler_v2=0 RAY_worker_niceness=0 ray start --head --port=6379 --num-cpus=0
+    --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

@@ -35,7 +35,7 @@ Data = Annotated[
 ]
 Changes = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")]
 Out = Annotated[str, typer.Option(metavar="DIR", help="A new folder: a path, s3://... or gs://...")]
-Address = Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")]
+Address = Annotated[str | None, typer.Option(help="A Ray cluster to join, as HOST:PORT or auto; or slurm.")]
 Task = Annotated[int | None, typer.Option(help="The images' task, counted from 0.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Import the Python modules that the run names.")]
 

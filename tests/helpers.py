@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -150,11 +151,30 @@ def log_of(path):
     return (path / "log.txt").read_text() if (path / "log.txt").exists() else ""
 
 
+@cache
 def _can_unshare():
     return subprocess.run("unshare --net --mount ip link", shell=True, capture_output=True).returncode == 0
 
 
 needs_namespaces = pytest.mark.skipif(not _can_unshare(), reason="needs root, and iproute2, for a network namespace")
+needs_lab = pytest.mark.skipif(
+    not (_can_unshare() and shutil.which("rsync") and Path("/usr/sbin/sshd").exists()),
+    reason="needs root, iproute2, rsync and sshd",
+)
+
+
+def in_lab(hosts, *arguments):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": ""}
+    command = [ROOT / "tests/bin/ray-lab", str(hosts), sys.executable, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def shell(command):
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, f"{command}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done.stdout
 
 
 def needs_data(name):

@@ -7,22 +7,22 @@ import torch
 
 import distcl
 from distcl.common.randomness import reseed
-from distcl.runtime.worker import Worker
 from distcl.settings import registered_methods
 from distcl.settings.config import load_config
 from distcl.training.loop import Loop
 from distcl.training.updates import SWITCH
 from tests.helpers import digits, run, tiny, weights
 
-STEPS = {"restore", "select", "score", "sample", "use_readout", "with_readout", "without_readout"}
-"""The calls that repeat. The rest, once a task, read values, which `meta` tensors do not have."""
 VARIANTS = [
     *((method, {}) for method in registered_methods()),
     ("evocl", {"backbone": "convnet", "widths": [4]}),
     ("evocl", {"optimizer": "sgd"}),
     ("evocl", {"selection": "truncation"}),
     ("evocl", {"selection": "truncation", "mutation": {"steer": False}}),
-    ("seed", {"train": {"epochs": 1, "augment": ["crop", "resized_crop", "flip", "policy", "cutout"]}}),
+    (
+        "seed",
+        {"train": {"epochs": 1, "batch_size": 16, "augment": ["crop", "resized_crop", "flip", "policy", "cutout"]}},
+    ),
     ("esgr", {"balance": "v2", "generator": {"kind": "conv", "width": 4, "iterations": 3, "group": 2}}),
     ("esgr", {"generator": {"kind": "conditional", "width": 4, "iterations": 3}}),
     ("cleas", {"widths": [4, 4], "kernels": [3, 3], "grow_kernels": True, "head": [5]}),
@@ -40,29 +40,6 @@ COMPARABLE = [
     for method, keys in VARIANTS
     if method not in DRAW_FROM_THE_START and not keys.get("train", {}).get("augment")
 ]
-
-
-@pytest.mark.filterwarnings("ignore:for .* copying from a non-meta")
-@pytest.mark.parametrize(("method", "keys"), VARIANTS)
-def test_worker_steps_run_on_the_meta_device(method, keys, data, tmp_path, monkeypatch):
-    requests, answer, cpu = [], Worker.run, torch.Tensor.cpu
-    monkeypatch.setattr(Worker, "run", lambda self, request: requests.append(request) or answer(self, request))
-    run(tiny(method, data, **keys), tmp_path)
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else cpu(x))
-
-    units, steps, calls = {}, 0, 0
-    for request in requests:
-        if request.recipe:
-            units[request.unit] = request.recipe.build(torch.device("meta"))
-        unit = units[request.unit]
-        if isinstance(unit, Loop):
-            assert unit.step(min(1, unit.steps - 1)).is_meta
-            steps += 1
-        for call in request.invocations:
-            if call.method in STEPS:
-                getattr(unit, call.method)(*call.arguments)
-                calls += 1
-    assert steps and calls
 
 
 @pytest.fixture

@@ -95,3 +95,12 @@ def test_a_sweep_with_more_runs_than_workers_outlives_a_failure_and_resumes(data
     assert len(resumed.failures) == 2 and resumed.comparison.records()[0]["seeds"] == 2
     assert (tmp_path / "sweep/results.parquet").exists()
     assert "unfinished: c_seed=0_method.train.lr=1e30, c_seed=1" in cli("report", tmp_path / "sweep").stderr
+
+
+def test_a_sweep_s_runs_share_their_processes_and_nothing_else(data, reference, tmp_path):
+    for method in ("evocl", "finetune"):
+        written(tiny(method, data) | {"cluster": {"gpus_per_worker": 0, "max_cpus": 1}}, tmp_path / f"{method}.yaml")
+    assert not distcl.sweep(sorted(tmp_path.glob("*.yaml")), ["seed=1,0"], out=tmp_path / "s", progress=False).failures
+    for method, where in (("evocl", "worker 0: node"), ("finetune", "working in this process")):
+        first, second = (re.search(f"{where}.*", log_of(tmp_path / f"s/{method}_seed={seed}"))[0] for seed in (1, 0))
+        assert first == second and weights(tmp_path / f"s/{method}_seed=0") == weights(reference(method))

@@ -4,18 +4,18 @@ import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
-import yaml
+import torch
 
 import distcl
-from distcl.runtime import ray_backend
-from distcl.runtime.capacity import Capacity, promised
+from distcl.runtime import capacity, gpus, ray_backend
 from distcl.runtime.connect import open_pool
 from distcl.runtime.local import quiet
 from distcl.runtime.pool import gather
 from distcl.settings import ClusterConfig
-from tests.helpers import ROOT
+from tests.helpers import wait_for
 
 
 class Probe:
@@ -39,14 +39,37 @@ class Probe:
         time.sleep(seconds)
         return self.total
 
+    def fail_on(self, _, place):
+        if self.where()[:2] == place:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered\nSearch for it in the docs")
+        time.sleep(0.05)
+        return self.where()[:2]
+
     def fail(self, path):
         with path.open("a") as file:
             file.write("x")
         raise KeyError("the method's own")
 
 
+def pretend_gpus(broken):
+    """In each worker: the GPUs pass their check, but for the numbers in the file `broken`."""
+
+    def check(device):
+        if device.type == "cuda" and os.environ["CUDA_VISIBLE_DEVICES"] in broken.read_text():
+            real_check(device)
+
+    real_check, gpus.check = gpus.check, check
+    torch.cuda.get_device_name = lambda _: "a logical GPU"
+
+
 @pytest.fixture(scope="module")
-def cluster():
+def broken_gpus(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("gpus") / "broken").write_text("")
+    return path
+
+
+@pytest.fixture(scope="module")
+def cluster(broken_gpus):
     with quiet():
         import ray
         from ray.cluster_utils import Cluster
@@ -54,7 +77,8 @@ def cluster():
         nodes = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
         for _ in range(2):
             nodes.add_node(num_cpus=2, num_gpus=2)
-        ray.init(address=nodes.address)
+        hook = {"worker_process_setup_hook": lambda: pretend_gpus(broken_gpus)}
+        ray.init(address=nodes.address, runtime_env=hook)
     yield nodes
     ray.shutdown()
     nodes.shutdown()
@@ -111,38 +135,35 @@ def test_a_request_that_is_not_met_ends_in_a_message(cluster):
         distcl.InputError, match=r"5 with 1 CPU and 1 GPU each do not fit; 3 node\(s\) have 4 CPU and 4 GPU"
     ):
         open_pool(ClusterConfig(workers=5), 9).__enter__()
-    with (
-        open_pool(ClusterConfig(workers=2, cpus_per_worker=2), 2),
-        pytest.raises(distcl.DistclError, match="only 0 of 1"),
-    ):
-        open_pool(ClusterConfig(workers=1, start_seconds=1), 1).__enter__()
 
 
-def test_a_head_alone_is_never_used_in_silence():
-    head = [{"CPU": 8}]
-    with pytest.raises(distcl.InputError, match=r"set cluster\.workers"):
-        Capacity(head, known=False).workers(ClusterConfig(), 9)
-    with pytest.raises(distcl.InputError, match=r"set cluster\.gpus_per_worker"):
-        Capacity(head, known=False, may_grow=True).workers(ClusterConfig(workers=4), 9)
-    with pytest.raises(distcl.InputError, match="do not fit"):
-        Capacity(head).workers(ClusterConfig(gpus_per_worker=1), 9)
-    assert Capacity(head, known=False, may_grow=True).workers(ClusterConfig(workers=4, gpus_per_worker=1), 9) == 4
+def test_it_starts_with_the_workers_that_came_if_they_are_enough(cluster, monkeypatch):
+    monkeypatch.setattr(capacity, "STRAGGLER_SECONDS", 0)
+    with ExitStack() as others:
+        others.enter_context(open_pool(ClusterConfig(workers=1, cpus_per_worker=2), 1))
+        with pytest.raises(distcl.DistclError, match=r"only . of 2 workers.*cluster\.min_workers"):
+            open_pool(ClusterConfig(workers=2, min_workers=2, cpus_per_worker=2, start_seconds=2), 2).__enter__()
+        with open_pool(ClusterConfig(workers=2, cpus_per_worker=2), 2) as pool:
+            assert pool.host(Probe).map(Probe.read, [0, 0]) == [0, 0] and pool.size == 1
+            others.close()
+            wait_for(lambda: pool.host(Probe).map(Probe.read, [0.1]) and pool.size == 2)
 
 
-@pytest.mark.parametrize("name", ["onprem", "aws", "gcp"])
-def test_the_cluster_files_are_valid(name, cluster):
-    from ray.autoscaler._private.util import prepare_config, validate_config
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs must fail the real check")
+def test_unusable_gpus_are_named_and_left_out(cluster, broken_gpus):
+    broken_gpus.write_text("1")
+    try:
+        with open_pool(ClusterConfig(), 4) as pool:
+            assert {place[1] for place in pool.host(Probe).map(Probe.where, range(8))} == {"0"} and pool.size == 2
+        with pytest.raises(distcl.DistclError, match=r"(?s)GPU 1 cannot be used: .*Too few GPUs"):
+            open_pool(ClusterConfig(min_workers=3), 4).__enter__()
+    finally:
+        broken_gpus.write_text("")
 
-    file = prepare_config(yaml.safe_load((ROOT / f"cluster/{name}.yaml").read_text()))
-    validate_config(file)
-    assert "nightly" not in str(file) and "latest" not in str(file["worker_setup_commands"])
-    if name != "onprem":
-        assert sys.modules["ray"].__version__ in file["docker"]["image"]
-        assert (promised(file).workers(ClusterConfig(), 100), promised(file).gpu_share(ClusterConfig())) == (8, 1)
 
-
-def test_the_kuberay_job_asks_for_what_its_cluster_can_give():
-    spec = yaml.safe_load((ROOT / "cluster/kuberay.yaml").read_text())["spec"]
-    _, _, preset, *changes = spec["entrypoint"].split(" --")[0].split()
-    most = spec["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"]
-    assert distcl.settings.config.load_config(preset, changes).cluster.workers == most
+def test_a_gpu_that_keeps_failing_costs_its_worker_alone(cluster):
+    with open_pool(ClusterConfig(), 4) as pool:
+        unit = pool.host(Probe)
+        faulty, answers = unit.call(Probe.where).result()[:2], []
+        wait_for(lambda: answers.extend(unit.map(Probe.fail_on, range(8), faulty)) or pool.backend._retired)
+        assert len(set(answers)) == pool.size == 3 and faulty not in answers

@@ -3,36 +3,15 @@
 import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from tests.helpers import HEADLINE, ROOT, needs_namespaces, tiny, weights
+from tests.helpers import HEADLINE, ROOT, in_lab, needs_lab, shell, tiny, weights
 
-pytestmark = [
-    pytest.mark.cluster,
-    needs_namespaces,
-    pytest.mark.skipif(not (shutil.which("rsync") and Path("/usr/sbin/sshd").exists()), reason="needs rsync and sshd"),
-    pytest.mark.timeout(900),
-]
-
-
-def in_lab(hosts, *arguments):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": ""}
-    command = [ROOT / "tests/bin/ray-lab", str(hosts), sys.executable, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
-    return done.stdout
-
-
-def shell(command):
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, f"{command}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
-    return done.stdout
+pytestmark = [pytest.mark.cluster, needs_lab, pytest.mark.timeout(900)]
 
 
 def launch_and_submit(data, out):
@@ -80,4 +59,4 @@ def test_all_four_methods_run_on_a_cluster_that_had_neither_code_nor_data(data, 
 
 
 def test_one_fault_of_each_kind_changes_no_result():
-    assert "6 faults so far, 0 runs changed" in in_lab(2, "-m", "benchmarks.faults", "0")
+    assert "faults: 10, runs_changed: 0" in in_lab(2, "-m", "benchmarks.faults", "check")

@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,35 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path):
     file = manifest if damage == "manifest" else manifest.with_name(json.loads(manifest.read_text())["parts"]["step"])
     file.unlink() if damage == "delete" else file.write_bytes(file.read_bytes()[:-4] + b"abcd" * (damage == "flip"))
     assert Checkpoints(folder).load()["step"][0] == 1
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(tmp_path, monkeypatch):
+    folder, read = saved_three_times(tmp_path), RunFolder.read
+
+    def flaky(self, name):
+        if name.endswith("3.json"):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read(self, name)
+
+    monkeypatch.setattr(RunFolder, "read", flaky)
+    with pytest.raises(OSError, match="Stale"):
+        Checkpoints(folder).load()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_disk_without_locks_admits_one_writer_and_outlives_a_dead_host(code, data, reference, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    expected = weights(reference("finetune"))
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.2)
+    result = run(tiny("finetune", data), tmp_path)
+    (tmp_path / "summary.json").unlink()
+    with RunFolder(result).locked(), pytest.raises(distcl.InputError, match="another process"):
+        distcl.resume(result)
+    (tmp_path / "checkpoints/lock").write_text("4711\na-dead-host\n")
+    assert weights(distcl.resume(result, progress=False)) == expected
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -109,7 +140,7 @@ def through_s3(data, local, scratch):
 
     from distcl.methods.baselines.bounds import Finetune
 
-    ThreadedMotoServer("127.0.0.1", 9000, verbose=False).start()
+    (server := ThreadedMotoServer("127.0.0.1", 9000, verbose=False)).start()
     fs.S3FileSystem(endpoint_override="http://127.0.0.1:9000", allow_bucket_creation=True).create_dir("bucket")
     lease.BEAT_SECONDS, learn = 0.3, Finetune.learn
     Finetune.learn = lambda self, task, work: 1 / 0 if task.index else learn(self, task, work)
@@ -117,7 +148,19 @@ def through_s3(data, local, scratch):
         run(tiny("finetune", data), "s3://bucket/run")
     Finetune.learn, folder = learn, RunFolder("s3://bucket/run")
     folder.write(folder.lock_name, b"a driver that died")
+
+    def learn_in_an_outage(self, task, work):
+        if task.index == 1:  # for longer than Arrow itself tries
+            server.stop()
+            threading.Timer(9, ThreadedMotoServer("127.0.0.1", 9000, verbose=False).start).start()
+        learn(self, task, work)
+
+    Finetune.learn = learn_in_an_outage
     assert weights(distcl.resume("s3://bucket/run", progress=False)) == weights(local)
+    Finetune.learn = learn
+    assert b"does not answer" in folder.read("log.txt") and b"damaged" not in folder.read("log.txt")
+    with pytest.raises(distcl.InputError, match="no-bucket"):
+        run(tiny("finetune", data), "s3://no-bucket/run")
     assert b"resuming with 1 of 3" in folder.read("log.txt") and b"ZeroDivisionError" in folder.read("log.txt")
     with pytest.raises(distcl.InputError, match="already holds a run"):
         run(tiny("finetune", data), "s3://bucket/run")

@@ -38,7 +38,9 @@ def network(method, inputs, classes):
     head = [nn.ReLU(), nn.Linear(method["latent"], classes)]
     if method["backbone"] == "mlp":
         (width,) = method["widths"]
-        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, method["latent"]), *head)
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, method["latent"]), *head
+        )
     layers, width = [conv3x3(3, 16), nn.BatchNorm2d(16), nn.ReLU()], 16
     for outputs in (16, 16, 16, 32, 32, 32, 64, 64, 64):
         shortcut = nn.Sequential(conv1x1(width, outputs, 2), nn.BatchNorm2d(outputs)) if outputs > width else None

@@ -125,5 +125,7 @@ def scaling():
 
 
 def faults():
-    found = stored("faults")
-    return f"{found['faults']} faults in {found['runs']} runs changed the weights of {found['runs_changed']} runs.\n"
+    found = [each for each in stored("faults").values() if isinstance(each, dict)]
+    count, runs, changed = (sum(each[key] for each in found) for key in ("faults", "runs", "runs_changed"))
+    kinds = len({kind for each in found for kind in each["by_kind"]})
+    return f"{count} faults of {kinds} kinds, in {runs} runs, changed the weights of {changed} runs.\n"

@@ -68,7 +68,7 @@ def finish(
     compute_shared_features([each.config for each in waiting], folder, address)
     for _, group in itertools.groupby(sorted(waiting, key=_worker_size), _worker_size):
         alike = list(group)
-        config, environment = alike[0].config.cluster, dict(os.environ)
+        config = alike[0].config.cluster
         with closing(Cluster(address)) as cluster:
             capacity = cluster.capacity(config)
             room = capacity.room_for_auto(config, config.threads)
@@ -78,7 +78,7 @@ def finish(
             if any(job.seat.on_ray for job in jobs):
                 cluster.connect(config)
                 ray_address = current_address()
-                environment |= {} if address else PRIVATE_CLUSTER
+            environment = {} if cluster.joins else PRIVATE_CLUSTER
             room = max(room, *(job.seat.workers for job in jobs))
             failures |= _schedule(folder, jobs, room, Launcher(ray_address, environment, trust_code))
     folder.delete(folder.cache_name)  # it can give away single images' features
@@ -173,7 +173,7 @@ class Launcher(NamedTuple):
     def runner(self, seat: Seat) -> Runner:
         settings = [self.ray_address if seat.on_ray else None, seat.modules, self.trust_code]
         search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the runs import what this process would
-        return Runner(seat, [json.dumps(settings)], self.environment | search_path)
+        return Runner(seat, [json.dumps(settings)], dict(os.environ) | self.environment | search_path)
 
 
 def _schedule(folder: Folder, waiting: list[Job], room: int, launcher: Launcher) -> dict[str, str]:

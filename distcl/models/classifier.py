@@ -67,14 +67,18 @@ def place(module: ModuleT, device: torch.device) -> ModuleT:
     return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def fold_batch_norm(network: nn.Module) -> nn.Module:
-    """For inference alone: merges each batch norm into the convolution before it, in place."""
+def fold_batch_norm(network: nn.Module, half: bool = False) -> nn.Module:
+    """For inference alone: merges each batch norm into the convolution before it, in place.
+
+    With `half`, for a network that runs under autocast, the merged weights are cast once and for all.
+    """
     for stages in [module for module in network.eval().modules() if type(module) is nn.Sequential]:
         for position, (first, second) in enumerate(pairwise(list(stages))):
             if type(first) is not nn.Conv2d or list(first.children()):  # a child is an adapter
                 continue
             if type(second) is nn.BatchNorm2d and second.track_running_stats:
-                stages[position], stages[position + 1] = fuse_conv_bn_eval(first, second), nn.Identity()
+                merged = fuse_conv_bn_eval(first, second)
+                stages[position], stages[position + 1] = merged.bfloat16() if half else merged, nn.Identity()
     return network
 
 

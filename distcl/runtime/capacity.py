@@ -142,12 +142,15 @@ def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capaci
     file = yaml.safe_load(path.read_bytes())
     if file["provider"]["type"] != "local":
         return promised(file)
+    return of_hosts(alive, min(file["max_workers"], len(file["provider"].get("worker_ips", ()))), config)
 
-    # The file names an on-premises cluster's hosts, but only they know their resources.
-    hosts, arrivals = min(file["max_workers"], len(file["provider"].get("worker_ips", ()))), Arrivals("hosts", config)
+
+def of_hosts(alive: Callable[[], list[Node]], hosts: int, config: ClusterConfig) -> Capacity:
+    """So many are to join the head, and only they know their resources."""
+    arrivals = Arrivals("further nodes", config)
     while True:
         nodes = alive()
-        up = len(nodes) - 1  # beside the head
+        up = len(nodes) - 1
         if config.workers == config.min_workers == "auto":
             enough = 2 * up >= hosts
         else:
@@ -155,7 +158,7 @@ def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capaci
             enough = up > 0 and Capacity(nodes).room(config, config.threads) >= config.least_of(wanted)
         if not arrivals.goes_on(up, hosts, enough):
             return Capacity(nodes, may_grow=up < hosts)
-        time.sleep(1)
+        time.sleep(0.2)
 
 
 def promised(file: dict[str, Any]) -> Capacity:

@@ -5,15 +5,15 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, chdir, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, chdir, closing, contextmanager
 from pathlib import Path
 
 import torch
 
 from distcl.common.signals import keeping_sigterm
 from distcl.errors import InputError
-from distcl.runtime import gpus
-from distcl.runtime.capacity import Capacity, Demand, Node, of_cluster
+from distcl.runtime import gpus, slurm
+from distcl.runtime.capacity import Capacity, Demand, Node, of_cluster, of_hosts
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
@@ -124,19 +124,34 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
     if _is_connected():
         yield Capacity(_alive())
         return
-    try:
+    with ExitStack() as stack:
+        stack.callback(_disconnect)
         private = _is_private(address)
         # Ray puts the current folder first on its workers' path, and that folder may be somebody's run.
-        harmless = Path(__file__).parents[2] if private else Path(os.sep)
+        harmless = Path(__file__).parents[2] if private or address == slurm.ADDRESS else Path(os.sep)
         with keeping_sigterm(), chdir(Path.cwd() if modules else harmless):
             if address is None:
                 start_local_ray()
+            elif address == slurm.ADDRESS:
+                stack.enter_context(_on_slurm())
             else:
                 _join(address, () if private else ["distcl", *modules])
-        yield Capacity(_alive()) if private else of_cluster(_alive, config)
-    finally:
-        if "ray" in sys.modules:
-            sys.modules["ray"].shutdown()
+        if address == slurm.ADDRESS:
+            yield of_hosts(_alive, slurm.node_count() - 1, config)
+        else:
+            yield Capacity(_alive()) if private else of_cluster(_alive, config)
+
+
+def _on_slurm() -> AbstractContextManager[None]:
+    slurm.node_count()  # it refuses to go on outside a job
+    slurm.make_token()
+    start_local_ray(loopback=False, **slurm.resources_here())
+    return slurm.other_nodes(current_address())
+
+
+def _disconnect() -> None:
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
 
 
 def current_address() -> str:

@@ -13,29 +13,29 @@ import torch
 
 from distcl.common.threads import usable_cores
 
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too
 QUIET = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` builds an environment for each worker
     "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside any busy program
 }
-PRIVATE_CLUSTER = QUIET | {"DISTCL_PRIVATE_CLUSTER": "1"}
+PRIVATE_CLUSTER = QUIET | LOOPBACK | {"DISTCL_PRIVATE_CLUSTER": "1"}
 """The environment of another process that joins this one's local Ray."""
 LONGEST_TMPDIR = 30
 """Ray's sockets lie about 70 characters below it, and a socket's path may have about 100."""
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def quiet(loopback: bool = True) -> Iterator[None]:
     """For starting a head."""
     from unittest import mock  # only here, since it imports asyncio
 
-    with mock.patch.dict(os.environ, QUIET):
+    with mock.patch.dict(os.environ, QUIET | (LOOPBACK if loopback else {})):
         from ray._private import ray_constants, services, utils
 
         with (
             # The variable is read on import, which the caller may have done already.
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
             # The API server asks cloud metadata addresses who hosts it, even with statistics off.
             mock.patch.object(services, "start_api_server", return_value=(None, None)),
             # Its handler would abort the process before a run can save its work.
@@ -67,13 +67,13 @@ def _kill_with_children(pid: int) -> None:
             process.kill()
 
 
-def start_local_ray(**options: Any) -> None:
-    """Starts a private head; `options` go to `ray.init`."""
-    with quiet():
+def start_local_ray(loopback: bool = True, **options: Any) -> None:
+    """Starts a head, which is private unless other nodes are to join it; `options` go to `ray.init`."""
+    with quiet(loopback):
         import ray
 
         temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", "")
-        if len(os.fsencode(temporary)) > LONGEST_TMPDIR:
+        if len(os.fsencode(temporary)) > LONGEST_TMPDIR or not loopback:  # on a shared node, /tmp/ray may be another's
             options = {"_temp_dir": f"/tmp/ray-{os.getuid()}"} | options
         # Ray would count cores that this process may not use, and Apple's GPU.
         options = {"num_cpus": usable_cores(), "num_gpus": torch.cuda.device_count()} | options

@@ -61,7 +61,7 @@ class Supervised(Loop[R_co]):
         self.optimizers = [_optimizer(model, config)]
         self._begin_epoch(0)
         self.steps = config.epochs * len(self._batches)
-        self._half = config.mixed_precision and has_bfloat16(self.device)
+        self.half = config.mixed_precision and has_bfloat16(self.device)
         self._compiled = None
         if config.compile and self.device.type == "cuda":
             torch.compiler.reset()  # each task's head has another size, and the compiler gives up after eight
@@ -107,7 +107,7 @@ class Supervised(Loop[R_co]):
         return self._group[position]
 
     def _loss_in_its_precision(self, images: Tensor, rows: Tensor) -> Tensor:
-        with bfloat16_if(self._half, self.device):
+        with bfloat16_if(self.half, self.device):
             return (self._compiled or self.loss)(images, rows)
 
 

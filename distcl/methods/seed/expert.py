@@ -83,11 +83,13 @@ class ExpertTraining(Supervised[Weights]):
         self.network = build_network(config, architecture, start)
         self.alpha, self.first = config.alpha, int(data.labels.min())
         self.head = nn.Linear(config.latent, int(data.labels.max()) + 1 - self.first)
-        self.teacher = place(copy.deepcopy(self.network), device).eval().requires_grad_(False) if finetune else None
         self.network.train(not finetune)
         if start:
             self.network[: config.shared + 1].eval().requires_grad_(False)
         self.start(nn.Sequential(self.network, self.head), data, config.finetune if finetune else config.train)
+        self.teacher = None
+        if finetune:
+            self.teacher = place(fold_batch_norm(copy.deepcopy(self.network), self.half), device).requires_grad_(False)
 
     def loss(self, images: Tensor, rows: Tensor) -> Tensor:
         features = self.network(images)

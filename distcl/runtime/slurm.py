@@ -1,0 +1,95 @@
+"""Starts Ray on the nodes of a Slurm job, with exactly the job's cores and GPUs.
+
+The head is inside the driver's process, as a private Ray is. Each other node runs this module, under `srun`.
+"""
+
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from distcl.errors import InputError
+
+ADDRESS = "slurm"
+OBJECT_STORE_SHARE = 0.3
+"""Of the job's memory. Ray would take as much of the whole node's."""
+
+
+def node_count() -> int:
+    if "SLURMD_NODENAME" not in os.environ:
+        raise InputError(f"--address {ADDRESS} works inside a batch job: submit cluster/slurm.sbatch")
+    return int(os.environ["SLURM_JOB_NUM_NODES"])
+
+
+def resources_here() -> dict[str, int]:
+    """The job's on this node, as `ray.init` takes them."""
+    cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
+    resources = {"num_cpus": cpus, "num_gpus": int(os.environ.get("SLURM_GPUS_ON_NODE", 0))}
+    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or cpus * int(os.environ.get("SLURM_MEM_PER_CPU", 0))
+    return resources | {"object_store_memory": int(OBJECT_STORE_SHARE * megabytes * 2**20)} if megabytes else resources
+
+
+def make_token() -> None:
+    """Before Ray is imported. It reaches the other nodes in the environment, which other users cannot read."""
+    os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+@contextmanager
+def other_nodes(head: str) -> Iterator[None]:
+    others = node_count() - 1
+    if not others:
+        yield
+        return
+    where = [
+        f"--nodes={others}",
+        f"--ntasks={others}",
+        "--ntasks-per-node=1",
+        f"--exclude={os.environ['SLURMD_NODENAME']}",
+    ]
+    all_of_each_node = ["--overlap", "--whole", "--cpu-bind=none", "--export=ALL"]
+    despite_losses = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+    command = [
+        "srun",
+        "--quiet",
+        *where,
+        *all_of_each_node,
+        *despite_losses,
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+        head,
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL):
+        yield
+
+
+def _be_a_node(head: str) -> None:
+    """Until the driver closes `srun`'s input. Slurm then ends what the step has left."""
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in resources_here().items()]
+    free_ports = [
+        "--min-worker-port=0",
+        "--max-worker-port=0",
+        "--dashboard-agent-listen-port=0",
+    ]  # a node may be shared
+    start = [
+        sys.executable,
+        "-P",
+        "-m",
+        "ray.scripts.scripts",
+        "--logging-level=error",
+        "start",
+        f"--address={head}",
+        "--block",
+    ]
+    environment = os.environ | {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with subprocess.Popen([*start, *options, *free_ports], stdin=subprocess.DEVNULL, env=environment) as node:
+        sys.stdin.read()
+        node.terminate()
+
+
+if __name__ == "__main__":
+    _be_a_node(sys.argv[1])
