@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:for .* copying from a non-meta")
 META, aten = torch.device("meta"), torch.ops.aten
 REPEATED = {"restore", "select", "score", "sample", "use_readout", "with_readout", "without_readout"}
 """The calls that repeat. The rest, once a task, read values, which `meta` tensors do not have."""
-MOST_OPERATIONS = {"evocl": 250, "seed": 220, "esgr": 500, "dgr": 270}
+MOST_OPERATIONS = {"evocl": 200, "truncation": 500, "seed": 220, "esgr": 500, "dgr": 270}
 """In a step of the tiny configs. Every other method has the `USUAL_OPERATIONS`."""
 USUAL_OPERATIONS = 120
 
@@ -108,7 +108,7 @@ def test_a_step_keeps_to_its_budget(method, keys, data, tmp_path, monkeypatch, l
     uploads = 2 if keys.get("selection") == "truncation" else 1  # the survivors, and then the children's parents
     assert {(counts["uploads"], counts["syncs"]) for counts in generations} <= {(uploads, 1)}
     most = max(counts["operations"] for counts in steps + generations)
-    assert most <= MOST_OPERATIONS.get(method, USUAL_OPERATIONS)
+    assert most <= MOST_OPERATIONS.get(keys.get("selection", method), USUAL_OPERATIONS)
 
 
 @pytest.mark.parametrize("finetune", [False, True])

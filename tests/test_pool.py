@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import distcl
-from distcl.runtime import capacity, gpus, ray_backend
+from distcl.runtime import capacity, ray_backend
 from distcl.runtime.connect import open_pool
 from distcl.runtime.local import quiet
 from distcl.runtime.pool import gather
@@ -51,15 +51,20 @@ class Probe:
         raise KeyError("the method's own")
 
 
-def pretend_gpus(broken):
-    """In each worker: the GPUs pass their check, but for the numbers in the file `broken`."""
+def pretending_gpus(broken):
+    """A hook for each worker: the GPUs pass their check, but for the numbers in the file `broken`."""
 
-    def check(device):
-        if device.type == "cuda" and os.environ["CUDA_VISIBLE_DEVICES"] in broken.read_text():
-            real_check(device)
+    def hook():
+        from distcl.runtime import gpus
 
-    real_check, gpus.check = gpus.check, check
-    torch.cuda.get_device_name = lambda _: "a logical GPU"
+        def check(device):
+            if device.type == "cuda" and os.environ["CUDA_VISIBLE_DEVICES"] in broken.read_text():
+                real_check(device)
+
+        real_check, gpus.check = gpus.check, check
+        torch.cuda.get_device_name = lambda _: "a logical GPU"
+
+    return hook
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +82,7 @@ def cluster(broken_gpus):
         nodes = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
         for _ in range(2):
             nodes.add_node(num_cpus=2, num_gpus=2)
-        hook = {"worker_process_setup_hook": lambda: pretend_gpus(broken_gpus)}
+        hook = {"worker_process_setup_hook": pretending_gpus(broken_gpus)}
         ray.init(address=nodes.address, runtime_env=hook)
     yield nodes
     ray.shutdown()

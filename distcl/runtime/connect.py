@@ -40,7 +40,8 @@ def _inline_backend(on_gpu: bool, cpus: int) -> InlineBackend:
         raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
     device = torch.device("cuda" if on_gpu else "cpu")
     try:
-        gpus.check(device)
+        if on_gpu:
+            gpus.check(device)
     except gpus.GpuFault as error:
         raise gpus.GpuFault(f"GPU 0 cannot be used: {error}\ncluster.gpus_per_worker=0 takes the CPU") from None
     return InlineBackend(device, cpus)

@@ -21,8 +21,6 @@ class GpuFault(DistclError):
 
 def check(device: torch.device) -> None:
     """A GPU may be visible and yet too old for this torch, or have too old a driver."""
-    if device.type != "cuda":
-        return
     try:
         ones = torch.ones(2, 2, 2, 2, device=device)
         total = (F.conv2d(ones, ones).sum() + (ones @ ones).sum()).item()
