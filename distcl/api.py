@@ -112,7 +112,7 @@ def resume_run(
     folder.refuse_edits(config, trust_code)
     folder.make("checkpoints")
     with folder.locked():
-        return _execute(config, folder, where, progress)
+        return _execute(config, folder, where, progress, resuming=True)
 
 
 def update(
@@ -394,7 +394,9 @@ def _sweep(folder: Folder, changes: dict[str, Any], address: str | None, progres
     return Sweep(folder.location, comparison, failures)
 
 
-def _execute(config: Config, folder: RunFolder, where: "Cluster | str | None", progress: bool) -> Run:
+def _execute(
+    config: Config, folder: RunFolder, where: "Cluster | str | None", progress: bool, resuming: bool = False
+) -> Run:
     if config.tensorboard:
         require("tensorboard", "tensorboard")
         if folder.remote:
@@ -407,7 +409,7 @@ def _execute(config: Config, folder: RunFolder, where: "Cluster | str | None", p
 
         if isinstance(where, Cluster):
             return Run(folder.location, execute(config, folder, where))
-        with closing(Cluster(where, config.method.own_code())) as cluster:
+        with closing(Cluster(where, config.method.own_code(), resuming)) as cluster:
             return Run(folder.location, execute(config, folder, cluster))
 
 

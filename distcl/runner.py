@@ -1,6 +1,6 @@
-"""A process that drives a sweep's runs, one after another. It reads each from stdin, and answers when it is finished.
+"""A process that drives a sweep's runs, one after another.
 
-It ends at the first failure, with the cause on stderr, so no run starts in what another has left broken.
+It reads each from stdin, and answers with why it failed, or with null.
 """
 
 import gc
@@ -28,13 +28,19 @@ def serve(address: str | None, modules: list[str], trust_code: bool) -> None:
         from distcl.runtime.connect import Cluster
     gc.freeze()  # so that no collection searches torch
 
-    with closing(Cluster(address, modules)) as cluster:
+    with closing(Cluster(address, modules, resuming=True)) as cluster:
         for order in iter(orders.get, b""):
             path, changes = json.loads(order)
             gc.collect()  # the last run's data
-            resume_run(RunFolder(path), changes, cluster, progress=False, trust_code=trust_code)
+            failure = None
+            try:
+                resume_run(RunFolder(path), changes, cluster, progress=False, trust_code=trust_code)
+            except (DistclError, OSError) as error:
+                failure = str(error)
+            except Exception as error:
+                failure = f"{type(error).__name__}: {error}"
             orders.task_done()
-            answers.write(b"\n")
+            answers.write(json.dumps(failure).encode() + b"\n")
 
 
 def _listen(orders: "queue.Queue[bytes]") -> None:
@@ -50,8 +56,6 @@ if __name__ == "__main__":
         signal.signal(number, interrupt)
     try:
         serve(*json.loads(sys.argv[1]))
-    except (DistclError, OSError) as error:
-        sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit("interrupted")
     finally:

@@ -35,11 +35,27 @@ SERIAL, PARALLEL, MOSTLY_SERIAL = Demand(1, 1, 8), Demand(4, 4, 8), Demand(5, 1,
         ([{"CPU": 4}], {"workers": 0}, PARALLEL, (0, 4, 0)),
         ([{"CPU": 4}], {"cpus_per_worker": 1}, MOSTLY_SERIAL, (4, 1, 0)),
         ([{"CPU": 64}], {"max_cpus": 8}, PARALLEL, (4, 2, 0)),
+        ([{"CPU": 9}], {}, MOSTLY_SERIAL, (1, 8, 0)),
+        ([{"CPU": 16}] + [{"CPU": 8}] * 10, {}, Demand(500, 1, 16), (12, 8, 0)),
         ([{"CPU": 64, "GPU": 2}], {}, MOSTLY_SERIAL, (2, 1, 1)),
     ],
 )
 def test_auto_fills_the_cores_that_pay(nodes, keys, demand, expected):
     assert Capacity(nodes).allot(ClusterConfig(**keys), demand) == expected
+
+
+def test_only_a_resumed_run_has_more_threads_than_cores():
+    machine, config = Capacity([{"CPU": 4}]), ClusterConfig(workers=2, cpus_per_worker=4)
+    assert machine.allot(config, SERIAL, may_crowd=True) == (2, 2, 0)
+    with pytest.raises(distcl.InputError, match="do not fit"):
+        machine.allot(config, SERIAL)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_caller_s_modes_change_no_run(mode, data, reference, tmp_path):
+    expected = weights(reference("finetune"))
+    with mode():
+        assert weights(run(tiny("finetune", data), tmp_path)) == expected
 
 
 def test_a_lone_head_is_used_only_if_it_is_all_there_is():
@@ -58,7 +74,10 @@ def test_a_lone_head_is_used_only_if_it_is_all_there_is():
 def test_seven_of_eight_nodes_are_enough_unless_the_minimum_says_otherwise(monkeypatch):
     monkeypatch.setattr(capacity, "STRAGGLER_SECONDS", 0)
     nodes = [{"CPU": 0}] + [{"CPU": 4, "GPU": 1}] * 7
-    assert of_hosts(lambda: nodes, 8, ClusterConfig()).allot(ClusterConfig(), Demand(99)).workers == 7
+    assert (
+        of_hosts(lambda: nodes, 8, ClusterConfig()).allot(ClusterConfig(), Demand(99)).workers == 8
+    )  # the last may yet come
+    assert len(of_hosts(lambda: nodes[1:2], 1, ClusterConfig()).nodes) == 2  # a head that is half of a Slurm job
     with pytest.raises(distcl.DistclError, match="only 7 of 8"):
         of_hosts(lambda: nodes, 8, ClusterConfig(min_workers=8, start_seconds=0.01))
     with pytest.raises(distcl.DistclError, match="only 3 of 8"):
@@ -93,9 +112,10 @@ def test_a_baseline_starts_no_ray_and_resumes_with_the_threads_that_it_had(tmp_p
         run(config, tmp_path / "stopped")
     assert yaml.safe_load((tmp_path / "stopped/config.yaml").read_text())["cluster"]["cpus_per_worker"] == 2
 
-    monkeypatch.setattr(capacity, "usable_cores", lambda: 3)
+    monkeypatch.setattr(capacity, "usable_cores", lambda: 1)
     assert weights(distcl.resume(tmp_path / "stopped", progress=False)) == weights(whole)
-    assert log_of(tmp_path / "stopped").count("2 threads") == 2
+    assert log_of(tmp_path / "stopped").count(", 2 threads") == 2
+    monkeypatch.setattr(capacity, "usable_cores", lambda: 3)
     update(whole, tmp_path / "a.npz", tmp_path / "updated")
     assert "3 threads" in log_of(tmp_path / "updated")
 

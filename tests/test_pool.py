@@ -4,13 +4,13 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
 import distcl
-from distcl.runtime import capacity, ray_backend
+from distcl.runtime import capacity, connect, ray_backend
 from distcl.runtime.connect import open_pool
 from distcl.runtime.local import quiet
 from distcl.runtime.pool import gather
@@ -158,8 +158,11 @@ def test_it_starts_with_the_workers_that_came_if_they_are_enough(cluster, monkey
 def test_unusable_gpus_are_named_and_left_out(cluster, broken_gpus):
     broken_gpus.write_text("1")
     try:
-        with open_pool(ClusterConfig(), 4) as pool:
-            assert {place[1] for place in pool.host(Probe).map(Probe.where, range(8))} == {"0"} and pool.size == 2
+        with closing(connect.Cluster()) as sweep:
+            assert sweep.hold_faulty_gpus(ClusterConfig(), 4) == 2
+            with open_pool(ClusterConfig(), 2) as pool:
+                assert {place[1] for place in pool.host(Probe).map(Probe.where, range(8))} == {"0"}
+                assert not pool.backend._faults
         with pytest.raises(distcl.DistclError, match=r"(?s)GPU 1 cannot be used: .*Too few GPUs"):
             open_pool(ClusterConfig(min_workers=3), 4).__enter__()
     finally:

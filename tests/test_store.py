@@ -70,6 +70,18 @@ def test_a_disk_without_locks_admits_one_writer_and_outlives_a_dead_host(code, d
     assert weights(distcl.resume(result, progress=False)) == expected
 
 
+def test_a_writer_that_has_lost_its_lease_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("distcl.store.folder.has_locks", lambda _: False)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+    folder = saved_three_times(tmp_path)
+    with folder.locked():
+        (tmp_path / "checkpoints/lock").write_text("another")
+        for change in (Checkpoints(folder).prune, lambda: folder.write("summary.json", b"")):
+            with pytest.raises(distcl.DistclError, match="taken over"):
+                change()
+    assert Checkpoints(folder).load()["step"][0] == 2 and (tmp_path / "checkpoints/lock").read_text() == "another"
+
+
 def test_a_newer_format_is_refused(tmp_path):
     folder = saved_three_times(tmp_path)
     folder.write_json("checkpoints/000004.json", {"format": FORMAT + 1})

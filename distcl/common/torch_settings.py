@@ -1,7 +1,7 @@
 """What a device can do, and torch's global settings, changed for the length of a block."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -35,6 +35,20 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def usual_modes() -> Iterator[None]:
+    """Gradients, float32 and no autocast, whatever the calling program has set."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), ExitStack() as autocasts:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                autocasts.enter_context(torch.autocast(kind, enabled=False))
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager

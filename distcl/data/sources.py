@@ -1,12 +1,14 @@
 """Finds a data set by name or path."""
 
 import os
+import tempfile
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
-from filelock import FileLock
 
 from distcl.common.addresses import is_remote
 from distcl.data.formats import Request, Source, read_listing
@@ -75,13 +77,9 @@ def _digits() -> Source:
 
 
 def _from_torchvision(name: str) -> Source:
-    from torchvision import datasets
-
     cache = platformdirs.user_cache_path("distcl")
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / f"{name}.lock"):  # a sweep's runs would download into the same file
-            sets = [getattr(datasets, TORCHVISION[name])(cache, train, download=True) for train in (True, False)]
+        sets = _cached_or_downloaded(name, cache)
     except (OSError, RuntimeError, EOFError) as error:
         reason = str(error).strip().splitlines()[-1]
         raise InputError(
@@ -94,6 +92,22 @@ def _from_torchvision(name: str) -> Source:
         for split, each in zip(("train", "test"), sets)
     }
     return Source(names, splits, f"torchvision's {name}")
+
+
+def _cached_or_downloaded(name: str, cache: Path) -> list[Any]:
+    """The training and the test set. A download moves into the cache whole, since a sweep's runs may all make one."""
+    from torchvision import datasets
+
+    kind = getattr(datasets, TORCHVISION[name])
+    with suppress(RuntimeError):
+        return [kind(cache, train) for train in (True, False)]
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        sets = [kind(scratch, train, download=True) for train in (True, False)]
+        for path in Path(scratch).iterdir():
+            with suppress(OSError):  # another run was first
+                path.rename(cache / path.name)
+    return sets
 
 
 def _pictures(source: str, images: np.ndarray, names: np.ndarray) -> Pictures:

@@ -4,7 +4,7 @@ import logging
 import time
 from contextlib import suppress
 
-from distcl.common.torch_settings import threads
+from distcl.common.torch_settings import threads, usual_modes
 from distcl.data.images import decode_all
 from distcl.data.inputs import Inputs
 from distcl.data.scenarios import Scenario
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 def execute(config: Config, folder: RunFolder, cluster: Cluster) -> Summary:
     """Takes the run in `folder` from its last checkpoint, if it has one, to its end."""
     started = time.monotonic()
-    with threads(1):  # more would compete with local workers, and results would depend on the machine
+    with usual_modes(), threads(1):  # more would compete with local workers, and results would depend on the machine
         checkpoints = Checkpoints(folder)
         stored = folder.starting_state(checkpoints, config)
         if stored and stored.summary:

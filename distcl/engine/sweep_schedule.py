@@ -21,7 +21,6 @@ from distcl.common.memory import without_garbage_collection
 from distcl.common.threads import usable_cores
 from distcl.engine.sweep_features import compute_shared_features
 from distcl.engine.sweeps import Member
-from distcl.errors import InputError
 from distcl.store.folder import Folder
 from distcl.store.run_folder import RunFolder
 
@@ -39,8 +38,8 @@ ANY_CLASSES = 2**20
 class Seat(NamedTuple):
     """What a run takes. A runner serves runs with the same."""
 
-    workers: int
-    """How much of the sweep's room, counted in workers of the smallest size."""
+    places: int
+    """Of the sweep's room. Each holds a worker, or one of its threads where those are `auto`."""
     on_ray: bool
     modules: tuple[str, ...]
 
@@ -64,7 +63,7 @@ def finish(
         from distcl.runtime.local import PRIVATE_CLUSTER
 
     failures: dict[str, str] = {}
-    waiting = [_as_begun(folder, each) for each in members if not RunFolder(folder.child(each.name)).is_finished()]
+    waiting = [each for each in members if not RunFolder(folder.child(each.name)).is_finished()]
     compute_shared_features([each.config for each in waiting], folder, address)
     for _, group in itertools.groupby(sorted(waiting, key=_worker_size), _worker_size):
         alike = list(group)
@@ -72,6 +71,8 @@ def finish(
         with closing(Cluster(address)) as cluster:
             capacity = cluster.capacity(config)
             room = capacity.room_for_auto(config, config.threads)
+            if config.workers != 0 and capacity.gpu_share(config) and 1 < room <= len(alike):
+                room -= cluster.hold_faulty_gpus(config, room)
             jobs = [_job(each, capacity, max(1, room // len(alike)), cluster.joins, changes) for each in alike]
             jobs.sort(key=lambda job: (not job.member.config.method.distributed, job.seat))  # the long ones first
             ray_address = None
@@ -79,21 +80,10 @@ def finish(
                 cluster.connect(config)
                 ray_address = current_address()
             environment = {} if cluster.joins else PRIVATE_CLUSTER
-            room = max(room, *(job.seat.workers for job in jobs))
+            room = max(room, *(job.seat.places for job in jobs))
             failures |= _schedule(folder, jobs, room, Launcher(ray_address, environment, trust_code))
     folder.delete(folder.cache_name)  # it can give away single images' features
     return failures
-
-
-def _as_begun(folder: Folder, member: Member) -> Member:
-    """A run that has begun keeps the threads that `auto` gave it."""
-    if member.config.cluster.cpus_per_worker != "auto":
-        return member
-    with suppress(InputError):
-        threads = RunFolder(folder.child(member.name)).described_config().cluster.cpus_per_worker
-        cluster = member.config.cluster.model_copy(update={"cpus_per_worker": threads})
-        return dataclasses.replace(member, config=member.config.model_copy(update={"cluster": cluster}))
-    return member
 
 
 def _worker_size(member: Member) -> tuple[bool, int, str]:
@@ -109,14 +99,21 @@ def _job(member: Member, capacity: "Capacity", share: int, joins: bool, changes:
     gpus = capacity.gpu_share(config)
     units = min(share, method.for_device(gpus > 0).units(ANY_CLASSES))
     workers = max(1, capacity.allot(config, Demand(units)).workers)
-    keys = config.model_dump() | {"gpus_per_worker": gpus}
-    if joins or gpus:  # on several nodes, workers of unequal sizes might leave no node with room for the next
-        keys["cpus_per_worker"] = config.threads
-    elif config.cpus_per_worker == "auto":
-        workers = max(workers, share)
-    keys["max_cpus"] = workers * config.threads
-    needs_ray = joins or gpus > 0 or method.distributed or config.workers != "auto"
-    seat = Seat(workers, needs_ray and config.workers != 0, tuple(method.own_code()))
+    if config.cpus_per_worker != "auto":
+        places = workers
+    elif joins or gpus:  # on several nodes, workers of unequal sizes might leave no node with room for the next
+        places, config = workers, config.model_copy(update={"cpus_per_worker": 1})
+    else:
+        places = max(workers, share)
+    could_use_more = places > 1 and (units > 1 or method.learns_from_features)
+    is_lone = config.workers == "auto" and not (joins or gpus or method.distributed or could_use_more)
+
+    keys = config.model_dump() | {"gpus_per_worker": gpus, "max_cpus": places * config.threads}
+    keys["workers"] = 0 if is_lone else config.workers
+    if member.config.cluster.cpus_per_worker == "auto":
+        del keys["cpus_per_worker"]  # a run that has begun keeps its threads
+    member = dataclasses.replace(member, config=member.config.model_copy(update={"cluster": config}))
+    seat = Seat(places, keys["workers"] != 0, tuple(method.own_code()))
     return Job(member, seat, {**changes, **{f"cluster.{key}": value for key, value in keys.items()}})
 
 
@@ -142,14 +139,14 @@ class Runner:
             self._orders.write(json.dumps([run.address, job.changes]).encode() + b"\n")
 
     def outcome(self) -> str | None:
-        """Why the run failed, if it did. The runner has then ended."""
+        """Why the run failed, if it did."""
         self.job = None
-        if self._answers.readline():
-            return None
+        if answer := self._answers.readline():
+            return json.loads(answer)
         if (status := self.process.wait()) < 0:
             return f"ended by signal {-status}"
         self._errors.seek(0)
-        return self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return self._errors.read().decode(errors="replace").strip()[-1000:] or f"ended with status {status}"
 
     def dismiss(self) -> None:
         """A run in hand saves a checkpoint first."""
@@ -192,7 +189,7 @@ def _schedule(folder: Folder, waiting: list[Job], room: int, launcher: Launcher)
                 name, failure, done = runner.job.member.name, runner.outcome(), done + 1
                 if failure is not None:
                     failures[name] = failure
-                    _stop(runners, [runner])
+                    _stop(runners, [runner])  # no run starts in what this one has left broken
                 log.info("%s: %s", name, failure or "finished")
                 log.info("runs", extra={"progress": (done, total, None)})
     return failures
@@ -204,7 +201,7 @@ def _runner_for(seat: Seat, runners: list[Runner], room: int, launcher: Launcher
     if suited := [each for each in idle if each.seat == seat]:
         return suited[0]
     _stop(runners, idle)  # they hold workers
-    if seat.workers + sum(each.seat.workers for each in runners) > room or len(runners) >= 2 * usable_cores():
+    if seat.places + sum(each.seat.places for each in runners) > room or len(runners) >= 2 * usable_cores():
         return None
     runners.append(launcher.runner(seat))
     return runners[-1]

@@ -45,7 +45,7 @@ class Allotment(NamedTuple):
     workers: int
     cpus: int
     gpus: float
-    """Both for each worker."""
+    """Both are reserved for each worker."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,12 @@ class Capacity:
         room = self.room(config, cpus)
         return min(room, config.max_cpus // cpus) if config.max_cpus else room
 
-    def allot(self, config: ClusterConfig, demand: Demand) -> Allotment:
-        """It settles every key that is `auto`."""
+    def allot(self, config: ClusterConfig, demand: Demand, may_crowd: bool = False) -> Allotment:
+        """It settles every key that is `auto`. A worker that `may_crowd` gets fewer cores than threads, if it must."""
         self._refuse_a_bare_head(config)
         cpus, share = self._threads(config, demand), self.gpu_share(config)
+        if may_crowd:
+            cpus = max(self._fitting(config, cpus, 1 if config.workers == "auto" else config.workers), default=cpus)
         most = min(self.room_for_auto(config, cpus), demand.units)
         count = max(1, most) if config.workers == "auto" else config.workers
         if count > self.room(config, cpus) and not self.may_grow:
@@ -91,12 +93,23 @@ class Capacity:
         return Allotment(count, cpus, share)
 
     def _threads(self, config: ClusterConfig, demand: Demand) -> int:
-        """The most that leave room for the workers that would be busy, since workers scale better than threads."""
+        """Those that keep the most cores at work, and leave room for all workers that would always be busy."""
         if config.cpus_per_worker != "auto" or self.gpu_share(config):
             return config.threads
-        busy = min(demand.steady_units, self.room_for_auto(config, 1)) if config.workers == "auto" else config.workers
-        fitting = (cpus for cpus in range(1, demand.threads + 1) if self.room_for_auto(config, cpus) >= max(1, busy))
-        return max(fitting, default=1)
+        if config.workers == "auto":
+            steady, most = min(demand.steady_units, self.room_for_auto(config, 1)), demand.units
+        else:
+            steady = most = max(1, config.workers)
+
+        def cores_at_work(cpus: int) -> int:
+            """Those that always are, and those that sometimes are."""
+            return cpus * steady + cpus * min(most, self.room_for_auto(config, cpus))
+
+        return max(self._fitting(config, demand.threads, steady), key=cores_at_work, default=1)
+
+    def _fitting(self, config: ClusterConfig, most_cpus: int, workers: int) -> list[int]:
+        """The numbers of cores, from the largest, that so many workers can each have."""
+        return [cpus for cpus in range(most_cpus, 0, -1) if self.room_for_auto(config, cpus) >= max(1, workers)]
 
     def _refuse_a_bare_head(self, config: ClusterConfig) -> None:
         if self.known or len(self.nodes) > 1:
@@ -146,18 +159,16 @@ def of_cluster(alive: Callable[[], list[Node]], config: ClusterConfig) -> Capaci
 
 
 def of_hosts(alive: Callable[[], list[Node]], hosts: int, config: ClusterConfig) -> Capacity:
-    """So many are to join the head, and only they know their resources."""
+    """So many are to join the head. Only they know their resources, so a missing one is taken to be like the others."""
     arrivals = Arrivals("further nodes", config)
     while True:
         nodes = alive()
         up = len(nodes) - 1
-        if config.workers == config.min_workers == "auto":
-            enough = 2 * up >= hosts
-        else:
-            wanted = config.workers if config.workers != "auto" else math.inf
-            enough = up > 0 and Capacity(nodes).room(config, config.threads) >= config.least_of(wanted)
-        if not arrivals.goes_on(up, hosts, enough):
-            return Capacity(nodes, may_grow=up < hosts)
+        usual = max(nodes, key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)))
+        whole, room = Capacity(nodes + [usual] * (hosts - up)), Capacity(nodes).room(config, config.threads)
+        wanted = whole.room(config, config.threads) if config.workers == "auto" else config.workers
+        if not arrivals.goes_on(up, hosts, enough=room >= max(1, config.least_of(wanted))):
+            return whole
         time.sleep(0.2)
 
 

@@ -13,7 +13,7 @@ import torch
 from distcl.common.signals import keeping_sigterm
 from distcl.errors import InputError
 from distcl.runtime import gpus, slurm
-from distcl.runtime.capacity import Capacity, Demand, Node, of_cluster, of_hosts
+from distcl.runtime.capacity import Allotment, Capacity, Demand, Node, of_cluster, of_hosts
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
@@ -50,9 +50,9 @@ def _inline_backend(on_gpu: bool, cpus: int) -> InlineBackend:
 class Cluster:
     """Where runs get their workers, one run at a time. It keeps its Ray and its last actors until it is closed."""
 
-    def __init__(self, address: str | None = None, modules: Sequence[str] = ()) -> None:
-        """`modules`: the user's own, which the workers need too."""
-        self.address, self.modules = address, modules
+    def __init__(self, address: str | None = None, modules: Sequence[str] = (), resuming: bool = False) -> None:
+        """`modules`: the user's own, which the workers need too. A `resuming` run keeps its threads anywhere."""
+        self.address, self.modules, self.resuming = address, modules, resuming
         self.joins = address is not None or _is_connected()
         """Whether its Ray is somebody else's."""
         self._connection = ExitStack()
@@ -75,15 +75,36 @@ class Cluster:
 
     def pool(self, config: ClusterConfig, demand: Demand) -> Pool:
         capacity = self.capacity(config)
-        allotment = capacity.allot(config, demand)
+        allotment = capacity.allot(config, demand, may_crowd=self.resuming)
+        threads = max(allotment.cpus, config.threads)
+        if threads > allotment.cpus:
+            log.warning(
+                "%d threads share %d core(s), to keep the run's bits; a lower cluster.cpus_per_worker is faster",
+                *(threads, allotment.cpus),
+            )
         is_lone = config.workers == "auto" and allotment.workers == 1 and not (demand.needs_actors or self.joins)
         if is_lone or config.workers == 0:
             self._close_pool()
-            inline = _inline_backend(allotment.gpus > 0, allotment.cpus)
-            log.info("working in this process: %s", inline.worker.describe())
-            self._pool = Pool(inline)
-            return self._pool
+            try:
+                inline = _inline_backend(allotment.gpus > 0, threads)
+            except gpus.GpuFault:
+                if config.workers == 0 or torch.cuda.device_count() == 1:
+                    raise  # otherwise Ray finds another
+            else:
+                log.info("working in this process: %s", inline.worker.describe())
+                self._pool = Pool(inline)
+                return self._pool
+        return self._actors(config, capacity, allotment)
 
+    def hold_faulty_gpus(self, config: ClusterConfig, room: int) -> int:
+        """Tries a worker in all of the `room`, and returns how much of it is lost. No other run then lands there."""
+        backend = self.pool(config.model_copy(update={"workers": room, "min_workers": 1}), Demand(room)).backend
+        from distcl.runtime.ray_backend import ActorBackend  # only now, since a private Ray must be the first to import
+
+        assert isinstance(backend, ActorBackend)
+        return backend.release_workers()
+
+    def _actors(self, config: ClusterConfig, capacity: Capacity, allotment: Allotment) -> Pool:
         self.connect(config)
         from distcl.runtime.ray_backend import ActorBackend
 

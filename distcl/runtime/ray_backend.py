@@ -54,7 +54,7 @@ class ActorBackend:
         self.device_here: torch.device | None = None
         self.actors: dict[int, Any] = {}
         self.allotment, self.config, self.room = allotment, config, room
-        self.cpus = allotment.cpus
+        self.cpus = max(allotment.cpus, config.threads)
         self.descriptions: dict[int, str] = {}
         self._faults: list[Fault] = []
         self._retired: list[Any] = []
@@ -104,8 +104,15 @@ class ActorBackend:
             raise DistclError(f"all workers are lost, and no other was up after {seconds:g} s (cluster.start_seconds)")
         return results
 
+    def release_workers(self) -> int:
+        """Lets all go but those that hold faulty GPUs, and returns how many those are."""
+        while self.actors:
+            ray.kill(self.actors.popitem()[1])
+        return len(self._retired)
+
     def close(self) -> None:
-        for actor in [*self.actors.values(), *self._retired]:
+        self.release_workers()
+        for actor in self._retired:
             ray.kill(actor)
 
     @property
@@ -201,7 +208,7 @@ class ActorBackend:
         worker, (_, cpus, gpus) = next(self._numbers), self.allotment
         name = self._name(worker)
         options = {"name": name, "num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
-        self.actors[worker] = Actor.options(**options).remote(name, cpus)  # type: ignore[attr-defined]
+        self.actors[worker] = Actor.options(**options).remote(name, self.cpus)  # type: ignore[attr-defined]
         self._starting.add(worker)
         self._pending[self.actors[worker].describe.remote()] = Pending(worker)
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from distcl.errors import InputError
 
 ADDRESS = "slurm"
+STOP_SECONDS = 15
 OBJECT_STORE_SHARE = 0.3
 """Of the job's memory. Ray would take as much of the whole node's."""
 
@@ -63,8 +64,14 @@ def other_nodes(head: str) -> Iterator[None]:
         __name__,
         head,
     ]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL):
-        yield
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as srun:
+        try:
+            yield
+        finally:
+            try:
+                srun.communicate(timeout=STOP_SECONDS)
+            except subprocess.TimeoutExpired:  # a frozen node must not keep the job from queueing itself again
+                srun.kill()
 
 
 def _be_a_node(head: str) -> None:

@@ -76,8 +76,6 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all."""
         try:
-            if self._lease:
-                self._lease.check()
             self._put(name, content)
         except OSError as error:
             raise DistclError(f"cannot write {self.child(name)}: {error.strerror or error}") from None
@@ -89,6 +87,7 @@ class Folder:
 
     def delete(self, name: str) -> None:
         def remove() -> None:
+            self._check_lease()
             kind = self.files.get_file_info(self._path(name)).type
             if kind == fs.FileType.Directory:
                 self.files.delete_dir(self._path(name))
@@ -122,8 +121,8 @@ class Folder:
             try:
                 yield
             finally:
-                self._lease = None
                 lease.release()
+                self._lease = None
             return
         try:
             lock = FileLock(self._path(self.lock_name)).acquire(timeout=LOCK_SECONDS)
@@ -159,6 +158,11 @@ class Folder:
     def _path(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root
 
+    def _check_lease(self) -> None:
+        """Before each attempt at a change, since another writer may have taken over during an outage."""
+        if self._lease:
+            self._lease.check()
+
     def _kind(self, name: str) -> fs.FileType:
         return self._ask(lambda: self.files.get_file_info(self._path(name)).type)
 
@@ -167,10 +171,12 @@ class Folder:
 
     def _put(self, name: str, content: bytes) -> None:
         def upload() -> None:
+            self._check_lease()
             with self.files.open_output_stream(self._path(name), compression=None) as stream:
                 stream.write(content)
 
         if self.remote:
             self._ask(upload)
         else:
+            self._check_lease()
             write_whole(Path(self._path(name)), content)

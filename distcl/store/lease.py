@@ -44,7 +44,7 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         self._beating.join()
-        with suppress(OSError):
+        with suppress(OSError, DistclError):
             if self.held():
                 self.write(b"")
 
@@ -52,6 +52,6 @@ class Lease:
         for beat in count():
             if self._released.wait(BEAT_SECONDS):
                 return
-            with suppress(OSError):  # the next real write reports it
+            with suppress(OSError, DistclError):  # the next real write reports it
                 if self.held():
                     self.write(b"%s %d" % (self.owner, beat))

@@ -55,8 +55,9 @@ class RunFolder(Folder):
         if not self.has("config.yaml"):
             return
         edited = _learning_keys(resolve_config(self._written_config(), code="import" if trust_code else "refuse"))
+        settled = [_learning_keys(config.for_device(gpu)) for gpu in (False, True)]
         for key, value in _learning_keys(config).items():
-            if edited.get(key) != value:
+            if edited.get(key) not in (value, *(each[key] for each in settled)):
                 raise InputError(f"{self.child('config.yaml')} was edited: set {key} back to {value}, as the run began")
 
     def summary(self) -> dict[str, Any]:

@@ -35,21 +35,21 @@ def cleas_needs(config: CleasConfig, shape: Shape, scale: Scale) -> Iterator[Nee
 
 def step_work(config: CleasConfig, shape: Shape) -> int:
     """Of the first task's network, less its head."""
+    return config.batch_size * sum(weights * places for weights, _, places in _layers(config, shape, config.widths))
+
+
+def _layers(config: CleasConfig, shape: Shape, widths: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Each one's weights, its width, and the places of the image at which it is applied."""
     inputs, rows, columns = shape if config.kernels else (math.prod(shape), 1, 1)
-    work = 0
-    for width, kernel in zip(config.widths, config.kernels or [1] * len(config.widths)):
-        work += inputs * width * kernel**2 * rows * columns
+    for width, kernel in zip(widths, config.kernels or [1] * len(widths)):
+        yield inputs * width * kernel**2, width, rows * columns
         inputs, rows, columns = width, (rows + 1) // 2, (columns + 1) // 2
-    return config.batch_size * work
 
 
 def _size(config: CleasConfig, shape: Shape, widths: list[int], classes: int) -> tuple[int, int]:
     """The bytes of a network's weights, and of one image's activations."""
-    inputs, rows, columns = shape if config.kernels else (math.prod(shape), 1, 1)
-    weights, activations = 0, math.prod(shape)
-    for width, kernel in zip(widths, config.kernels or [1] * len(widths)):
-        weights += inputs * width * kernel**2
-        activations += 2 * width * rows * columns
-        inputs, rows, columns = width, (rows + 1) // 2, (columns + 1) // 2
-    weights += sum(a * b for a, b in pairwise([inputs * rows * columns, *config.head, classes]))
-    return FLOAT * weights, FLOAT * (activations + sum(config.head))
+    layers = list(_layers(config, shape, widths))
+    pooled = math.prod(math.ceil(side / 2 ** len(widths)) for side in shape[1:]) if config.kernels else 1
+    head = sum(a * b for a, b in pairwise([widths[-1] * pooled, *config.head, classes]))
+    activations = math.prod(shape) + sum(2 * width * places for _, width, places in layers) + sum(config.head)
+    return FLOAT * (head + sum(weights for weights, _, _ in layers)), FLOAT * activations

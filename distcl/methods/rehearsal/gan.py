@@ -48,8 +48,8 @@ class GanTraining(Loop[Generator]):
         shape: Shape = data.images.shape[1:]
         self.generator, self.critic = (build(shape, config.width, len(counts)) for build in NETWORKS[config.kind])
         self.average = copy.deepcopy(self.generator)
-        self.model = nn.ModuleList([self.generator, self.critic, self.average]).to(device)
-        if device.type == "cuda":
+        self.model = nn.ModuleList([self.generator, self.critic, self.average])
+        if device.type != "cpu":
             place(self.model, device)
         self.half = config.mixed_precision and device.type == "cuda" and has_bfloat16(device)
         self.optimizers = [
