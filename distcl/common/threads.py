@@ -2,13 +2,14 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from typing import TypeVar
 
 SPINS = 20_000
 """How often an idle OpenMP thread looks for work before it sleeps. The usual 300,000 starve a busy machine."""
+TRIAL_ITEMS, LEAST_SECONDS = 2, 5e-4
 
 Item = TypeVar("Item")
 R = TypeVar("R")
@@ -28,8 +29,13 @@ def spin_briefly() -> None:
 
 
 def map_on_threads(function: Callable[[Item], R], items: Sequence[Item], threads: int) -> list[R]:
-    """Each thread gets one share of the items, since handing over a small image costs as much as decoding it."""
-    size = math.ceil(len(items) / threads) or 1
-    shares = [items[start : start + size] for start in range(0, len(items), size)]
+    """The first few items show whether threads pay: with small images, they would only take turns at Python's lock."""
+    results, quickest = [], math.inf
+    for item in items[:TRIAL_ITEMS]:
+        begun = time.perf_counter()
+        results.append(function(item))
+        quickest = min(quickest, time.perf_counter() - begun)
+    if threads == 1 or quickest < LEAST_SECONDS:
+        return results + list(map(function, items[TRIAL_ITEMS:]))
     with ThreadPoolExecutor(threads) as executor:
-        return list(chain.from_iterable(executor.map(lambda share: list(map(function, share)), shares)))
+        return results + list(executor.map(function, items[TRIAL_ITEMS:]))

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcl.data.frames import Frame, digest_of
+from distcl.common.threads import map_on_threads, usable_cores
+from distcl.data.frames import Decoded, Frame, digest_of
 from distcl.data.pixels import Picture
 from distcl.errors import InputError, at_most
 
 NAMED_ERRORS = 100
+MOST_THREADS = 8
+"""Each holds a whole photo while it decodes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +80,7 @@ class Images(NamedTuple):
 
 def decode_all(selections: list[Selection], frame: Frame, keep_colour: bool) -> list[Images]:
     """Names every broken image at once. With `keep_colour`, it refuses to turn a colour image grey."""
-    decoded, errors = [], []
+    decoded, errors, threads = [], [], min(MOST_THREADS, usable_cores())
     for pictures, rows in selections:
         if isinstance(pictures.items, np.ndarray) and frame.takes_as_it_is(pictures.items):
             values = pictures.items[rows]
@@ -85,8 +88,7 @@ def decode_all(selections: list[Selection], frame: Frame, keep_colour: bool) -> 
             decoded.append(Images(np.ascontiguousarray(np.moveaxis(values, 3, 1)), digests))
             continue
         images = Images(np.empty((len(rows), *frame.shape), np.uint8), np.empty(len(rows), np.uint64))
-        for position, row in enumerate(rows):
-            image = frame.try_to_decode(pictures.items[row], pictures.origins[row])
+        for position, (row, image) in enumerate(zip(rows, _attempts(pictures, rows, frame, threads))):
             if isinstance(image, InputError):
                 errors.append(str(image))
                 continue
@@ -99,6 +101,10 @@ def decode_all(selections: list[Selection], frame: Frame, keep_colour: bool) -> 
         decoded.append(images)
     refuse_broken(errors)
     return decoded
+
+
+def _attempts(pictures: Pictures, rows: list[int], frame: Frame, threads: int) -> list[Decoded | InputError]:
+    return map_on_threads(lambda row: frame.try_to_decode(pictures.items[row], pictures.origins[row]), rows, threads)
 
 
 def refuse_broken(errors: list[str]) -> None:

@@ -31,7 +31,10 @@ def quiet(loopback: bool = True) -> Iterator[None]:
     from unittest import mock  # only here, since it imports asyncio
 
     with mock.patch.dict(os.environ, QUIET | (LOOPBACK if loopback else {})):
-        from ray._private import ray_constants, services, utils
+        from ray._private import node, ray_constants, services, utils
+
+        # Its agent would wait three seconds for the usual port, if another Ray on this machine has that.
+        start_raylet = partial(_start_deaf, services.start_raylet, {"dashboard_agent_listen_port": 0})
 
         with (
             # The variable is read on import, which the caller may have done already.
@@ -40,20 +43,21 @@ def quiet(loopback: bool = True) -> Iterator[None]:
             mock.patch.object(services, "start_api_server", return_value=(None, None)),
             # Its handler would abort the process before a run can save its work.
             mock.patch.object(utils, "set_sigterm_handler"),
-            mock.patch.object(services, "start_raylet", partial(_start_deaf, services.start_raylet)),
-            mock.patch.object(services, "start_gcs_server", partial(_start_deaf, services.start_gcs_server)),
+            mock.patch.object(services, "start_raylet", start_raylet),
+            mock.patch.object(services, "start_gcs_server", partial(_start_deaf, services.start_gcs_server, {})),
+            mock.patch.object(node.Node, "start_monitor"),  # the autoscaler, which has no node to add here
         ):
             yield
 
 
-def _start_deaf(start: Callable[..., Any], *arguments: object, **options: object) -> Any:
+def _start_deaf(start: Callable[..., Any], changes: dict[str, int], *arguments: object, **options: object) -> Any:
     """Starts one of Ray's servers so that it ignores SIGTERM, which Slurm sends to every process of a job.
 
     If the server ended first, Ray's library would end the driver before its last checkpoint.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
-        server = start(*arguments, **options)
+        server = start(*arguments, **options | changes)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     server.process.terminate = partial(_kill_with_children, server.process.pid)  # for `ray.shutdown`
