@@ -44,7 +44,7 @@ def sweep():
 
 
 def one_image():
-    run_seconds("compare/finetune")
+    run_seconds("finetune-digits")
     image = as_folders("fashion-mnist", range(8), 20) / "class 0/0.png"
     contenders = {
         "predict": partial(distcl_seconds, "predict", OUT, image),
@@ -69,5 +69,6 @@ PARTS = {"sweep": sweep, "one image": one_image, "busy": beside_busy_processes}
 PARTS |= {preset: partial(by_hand, preset) for preset in LAPTOP_PRESETS}
 
 if __name__ == "__main__":
+    run_seconds("compare/finetune")  # the first run on MNIST fills the cache of its pixels
     for part in sys.argv[1:] or [part for part in PARTS if part not in load("speed/defaults")]:
         publish("speed/defaults", load("speed/defaults") | {part: PARTS[part]()})

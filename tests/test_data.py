@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from scipy import ndimage
@@ -13,9 +15,10 @@ from torchvision.transforms.v2 import functional as V
 import distcl
 from distcl.data import augment, policy
 from distcl.data.distortions import Distortion
+from distcl.data.frames import Frame
 from distcl.data.scenarios import Plan
 from distcl.settings import DataConfig, ScenarioConfig
-from tests.helpers import needs_data, needs_namespaces, scenario
+from tests.helpers import digits, encoded, needs_data, needs_namespaces, run, scenario, tiny, weights
 
 
 @needs_namespaces
@@ -105,3 +108,24 @@ def test_the_policy_s_operations_agree_with_torchvision(name, expected):
     images = torch.randint(30, 200, (2, 3, 32, 32), dtype=torch.uint8)
     ours = policy.OPERATIONS[name](images / 255, torch.full((2, 1, 1, 1), 0.5))
     np.testing.assert_allclose(ours * 255, expected(images), atol=1.5)
+
+
+def test_a_named_set_is_decoded_once_and_never_from_a_stale_or_damaged_cache(tmp_path, monkeypatch):
+    def learned(images, name):
+        table = pa.table({"image": [{"bytes": encoded(image)} for image in images], "label": labels})
+        pq.write_table(table, tmp_path / "mnist/train-0.parquet")
+        decodings.clear()
+        return weights(run(tiny("finetune", "mnist"), tmp_path / name)), len(decodings)
+
+    (images, labels), decode, decodings = digits(), Frame.decode, []
+    (tmp_path / "mnist").mkdir()
+    monkeypatch.setenv("DISTCL_DATA", str(tmp_path))
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr(Frame, "decode", lambda *arguments: decodings.append(1) or decode(*arguments))
+    model, count = learned(images, "first")
+    assert learned(images, "again") == (model, count - len(images))
+    for path in (tmp_path / "cache/decoded").iterdir():
+        content = path.read_bytes()
+        path.write_bytes(content[:300] + bytes([content[300] ^ 1]) + content[301:])
+    assert learned(images, "damaged") == (model, count)
+    assert learned(255 - images, "changed")[0] != model

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from distcl.common.torch_settings import threads, usual_modes
+from distcl.data.decoded_cache import decode_once
 from distcl.data.images import decode_all
 from distcl.data.inputs import Inputs
 from distcl.data.scenarios import Scenario
@@ -43,7 +44,8 @@ def execute(config: Config, folder: RunFolder, cluster: Cluster) -> Summary:
 
         # A small data set is decoded before any worker starts, so that bad data is refused early.
         is_small = not setup.embedding_trunk and setup.plan.fits_in_memory(setup.frame)
-        images = decode_all(setup.plan.selections, setup.frame, setup.keep_colour) if is_small else None
+        decode = decode_once if config.data.named else decode_all
+        images = decode(setup.plan.selections, setup.frame, setup.keep_colour) if is_small else None
         on_gpus = cluster.capacity(config.cluster).gpu_share(config.cluster) > 0
         config = config.for_device(on_gpus)
         pool = cluster.pool(config.cluster, demand_of(config.method, setup, method.step_work))
