@@ -5,10 +5,10 @@ A table stands between `<!-- table: NAME -->` and `<!-- end -->`, and is what th
 
 import re
 
-from benchmarks.tables import accuracy, gpu, photos, speed
+from benchmarks.tables import accuracy, commands, gpu, photos, speed
 from benchmarks.tables.stored import ROOT
 
-TABLES = vars(accuracy) | vars(speed) | vars(gpu) | vars(photos)
+TABLES = vars(accuracy) | vars(speed) | vars(gpu) | vars(photos) | vars(commands)
 
 
 def filled(text):

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-SPINS = 20_000
-"""How often an idle OpenMP thread looks for work before it sleeps. The usual 300,000 starve a busy machine."""
+SPINS = 1000
+"""How often an idle OpenMP thread looks for work before it sleeps. On a busy machine it may share a core with the
+thread that it waits for, and even 20,000, where 300,000 is usual, then make a small step ten times as long."""
 TRIAL_ITEMS, LEAST_SECONDS = 2, 5e-4
 
 Item = TypeVar("Item")
