@@ -34,5 +34,15 @@ def keeping_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, before)
 
 
+@contextmanager
+def holding_back_sigterm() -> Iterator[None]:
+    """A process that is started in the block never gets it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

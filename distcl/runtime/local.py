@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from distcl.common.signals import holding_back_sigterm
 from distcl.common.threads import usable_cores
 
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too
@@ -55,16 +55,13 @@ def _start_deaf(start: Callable[..., Any], changes: dict[str, int], *arguments: 
 
     If the server ended first, Ray's library would end the driver before its last checkpoint.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
+    with holding_back_sigterm():
         server = start(*arguments, **options | changes)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    server.process.terminate = partial(_kill_with_children, server.process.pid)  # for `ray.shutdown`
+    server.process.terminate = partial(kill_with_children, server.process.pid)  # for `ray.shutdown`
     return server
 
 
-def _kill_with_children(pid: int) -> None:
+def kill_with_children(pid: int) -> None:
     server = psutil.Process(pid)
     for process in [server, *server.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):

@@ -8,9 +8,11 @@ import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from distcl.common.signals import holding_back_sigterm, interrupting_on_sigterm
 from distcl.errors import InputError
+from distcl.runtime.local import QUIET, kill_with_children
 
 ADDRESS = "slurm"
 STOP_SECONDS = 15
@@ -75,7 +77,7 @@ def other_nodes(head: str) -> Iterator[None]:
 
 
 def _be_a_node(head: str) -> None:
-    """Until the driver closes `srun`'s input. Slurm then ends what the step has left."""
+    """Until the driver closes `srun`'s input, or Slurm ends the job."""
     options = [f"--{name.replace('_', '-')}={value}" for name, value in resources_here().items()]
     free_ports = [
         "--min-worker-port=0",
@@ -92,10 +94,14 @@ def _be_a_node(head: str) -> None:
         f"--address={head}",
         "--block",
     ]
-    environment = os.environ | {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with subprocess.Popen([*start, *options, *free_ports], stdin=subprocess.DEVNULL, env=environment) as node:
-        sys.stdin.read()
-        node.terminate()
+    environment = os.environ | QUIET
+    with suppress(KeyboardInterrupt), interrupting_on_sigterm():
+        with holding_back_sigterm():  # or it would try to hand its work over to a head that is ending too
+            node = subprocess.Popen([*start, *options, *free_ports], stdin=subprocess.DEVNULL, env=environment)
+        try:
+            sys.stdin.read()
+        finally:
+            kill_with_children(node.pid)
 
 
 if __name__ == "__main__":
