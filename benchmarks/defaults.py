@@ -9,9 +9,10 @@ from functools import partial
 from benchmarks.common import RUNS, command_seconds, distcl_seconds, in_turns, load, publish
 from benchmarks.inputs import as_folders
 from distcl.common.threads import usable_cores
-from distcl.settings.config import presets
+from distcl.settings.config import load_config, presets
 
 OUT = RUNS / "defaults"
+SHORT_SECONDS = 60
 LAPTOP_PRESETS = [
     *(name for name in presets() if name.startswith("compare/")),
     *("kcema-fashion", "cleas-permuted-mnist", "seed-cifar20"),
@@ -23,13 +24,18 @@ def run_seconds(*arguments):
 
 
 def by_hand(preset):
-    """The defaults, and each way to use all cores or one: without Ray, and with a worker on every core."""
-    cores = usable_cores()
-    settings = {"defaults": []} | {
-        f"{workers} × {threads}": [f"cluster.workers={workers}", f"cluster.cpus_per_worker={threads}"]
-        for workers, threads in ((0, 1), (0, cores), (cores, 1))
-    }
-    return {name: run_seconds(preset, *changes) for name, changes in settings.items()}
+    """The defaults, and each other way to use all cores: without Ray, and with a worker on every core.
+
+    One core alone is tried for a short run, where what it saves in starting may decide.
+    """
+    cores, times = usable_cores(), {"defaults": run_seconds(preset)}
+    chosen = (OUT / "log.txt").read_text().count(": node "), load_config(OUT / "config.yaml").cluster.threads
+    settings = [(0, 1)] * (times["defaults"] < SHORT_SECONDS) + [(0, cores), (cores, 1)]
+    for workers, threads in settings:
+        if (workers, threads) != chosen:
+            keys = f"cluster.workers={workers}", f"cluster.cpus_per_worker={threads}"
+            times[f"{workers} × {threads}"] = run_seconds(preset, *keys)
+    return times | {"chosen": "{} × {}".format(*chosen)}
 
 
 def sweep():

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import re
-import signal
 import sys
 import typing
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from distcl import api
-from distcl.common.signals import interrupt
+from distcl.common.signals import interrupt_on_signals
 from distcl.errors import DistclError, InputError
 from distcl.reporting.console import print_assessment, print_comparison, print_info, print_summary, showing_progress
 from distcl.reporting.outputs import check_output, prediction_lines, render_predictions, write_output
@@ -245,8 +244,7 @@ def _show(result: api.Run | api.Sweep) -> None:
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
+    interrupt_on_signals()
     try:
         app(prog_name="distcl")
     except DistclError as error:

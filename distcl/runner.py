@@ -7,14 +7,13 @@ import gc
 import json
 import os
 import queue
-import signal
 import sys
 import threading
 from contextlib import closing
 
 from distcl.api import resume_run
 from distcl.common.memory import without_garbage_collection
-from distcl.common.signals import interrupt
+from distcl.common.signals import interrupt_on_signals
 from distcl.errors import DistclError
 from distcl.store.run_folder import RunFolder
 
@@ -52,8 +51,7 @@ def _listen(orders: "queue.Queue[bytes]") -> None:
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
+    interrupt_on_signals()
     try:
         serve(*json.loads(sys.argv[1]))
     except KeyboardInterrupt:

@@ -41,12 +41,12 @@ SERIAL, PARALLEL, MOSTLY_SERIAL = Demand(1, 1, 8), Demand(4, 4, 8), Demand(5, 1,
     ],
 )
 def test_auto_fills_the_cores_that_pay(nodes, keys, demand, expected):
-    assert Capacity(nodes).allot(ClusterConfig(**keys), demand) == expected
+    assert Capacity(nodes).allot(ClusterConfig(**keys), demand)[:3] == expected
 
 
 def test_only_a_resumed_run_has_more_threads_than_cores():
     machine, config = Capacity([{"CPU": 4}]), ClusterConfig(workers=2, cpus_per_worker=4)
-    assert machine.allot(config, SERIAL, may_crowd=True) == (2, 2, 0)
+    assert machine.allot(config, SERIAL, may_crowd=True) == (2, 2, 0, config.threads)
     with pytest.raises(distcl.InputError, match="do not fit"):
         machine.allot(config, SERIAL)
 
@@ -59,14 +59,14 @@ def test_the_caller_s_modes_change_no_run(mode, data, reference, tmp_path):
 
 
 def test_a_lone_head_is_used_only_if_it_is_all_there_is():
-    assert Capacity([{"CPU": 64, "GPU": 8}], known=False).allot(ClusterConfig(), Demand(99)) == (8, 1, 1)
+    assert Capacity([{"CPU": 64, "GPU": 8}], known=False).allot(ClusterConfig(), Demand(99)) == (8, 1, 1, 1)
     growing = Capacity([{"CPU": 8}], known=False, may_grow=True)
     for cluster in (growing, Capacity([{"CPU": 0}], known=False)):
         with pytest.raises(distcl.InputError, match=r"set cluster\.workers"):
             cluster.allot(ClusterConfig(), PARALLEL)
     with pytest.raises(distcl.InputError, match=r"set cluster\.gpus_per_worker"):
         growing.allot(ClusterConfig(workers=4), PARALLEL)
-    assert growing.allot(ClusterConfig(workers=4, gpus_per_worker=1), PARALLEL) == (4, 1, 1)
+    assert growing.allot(ClusterConfig(workers=4, gpus_per_worker=1), PARALLEL) == (4, 1, 1, 1)
     with pytest.raises(distcl.InputError, match="do not fit"):
         Capacity([{"CPU": 8}]).allot(ClusterConfig(gpus_per_worker=1), PARALLEL)
 

@@ -34,7 +34,7 @@ def test_the_cluster_files_are_valid(name):
     assert "nightly" not in str(file) and "latest" not in str(file["worker_setup_commands"])
     if name != "onprem":
         assert ray.__version__ in file["docker"]["image"]
-        assert promised(file).allot(ClusterConfig(), Demand(100)) == (8, 1, 1)
+        assert promised(file).allot(ClusterConfig(), Demand(100)) == (8, 1, 1, 1)
 
 
 def test_every_cloud_node_names_an_image_with_a_recent_driver():

@@ -14,6 +14,12 @@ def interrupt(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
+def interrupt_on_signals() -> None:
+    """For a process that is distcl's own."""
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, interrupt)
+
+
 @contextmanager
 def interrupting_on_sigterm() -> Iterator[None]:
     """Unless the calling program handles it itself."""

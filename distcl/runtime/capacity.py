@@ -46,6 +46,8 @@ class Allotment(NamedTuple):
     cpus: int
     gpus: float
     """Both are reserved for each worker."""
+    threads: int = 1
+    """As many as its `cpus`, unless a resumed run keeps more."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Capacity:
                 f"{len(self.nodes)} node(s) have {all_cpus:g} CPU and {all_gpus:g} GPU"
                 + (". Lower it, or cluster.cpus_per_worker" if cpus > 1 else "")
             )
-        return Allotment(count, cpus, share)
+        return Allotment(count, cpus, share, max(cpus, config.threads))
 
     def _threads(self, config: ClusterConfig, demand: Demand) -> int:
         """Those that keep the most cores at work, and leave room for all workers that would always be busy."""

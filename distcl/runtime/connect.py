@@ -17,7 +17,6 @@ from distcl.runtime.capacity import Allotment, Capacity, Demand, Node, of_cluste
 from distcl.runtime.inline import InlineBackend
 from distcl.runtime.local import PRIVATE_CLUSTER, start_local_ray
 from distcl.runtime.pool import Pool
-from distcl.runtime.timeline import Timeline
 from distcl.settings import ClusterConfig
 
 log = logging.getLogger(__name__)
@@ -76,24 +75,18 @@ class Cluster:
     def pool(self, config: ClusterConfig, demand: Demand) -> Pool:
         capacity = self.capacity(config)
         allotment = capacity.allot(config, demand, may_crowd=self.resuming)
-        threads = max(allotment.cpus, config.threads)
-        if threads > allotment.cpus:
+        if allotment.threads > allotment.cpus:
             log.warning(
                 "%d threads share %d core(s), to keep the run's bits; a lower cluster.cpus_per_worker is faster",
-                *(threads, allotment.cpus),
+                *(allotment.threads, allotment.cpus),
             )
         is_lone = config.workers == "auto" and allotment.workers == 1 and not (demand.needs_actors or self.joins)
         if is_lone or config.workers == 0:
-            self._close_pool()
             try:
-                inline = _inline_backend(allotment.gpus > 0, threads)
+                return self._inline(allotment)
             except gpus.GpuFault:
                 if config.workers == 0 or torch.cuda.device_count() == 1:
                     raise  # otherwise Ray finds another
-            else:
-                log.info("working in this process: %s", inline.worker.describe())
-                self._pool = Pool(inline)
-                return self._pool
         return self._actors(config, capacity, allotment)
 
     def hold_faulty_gpus(self, config: ClusterConfig, room: int) -> int:
@@ -104,15 +97,21 @@ class Cluster:
         assert isinstance(backend, ActorBackend)
         return backend.release_workers()
 
+    def _inline(self, allotment: Allotment) -> Pool:
+        self._close_pool()
+        backend = _inline_backend(allotment.gpus > 0, allotment.threads)
+        log.info("working in this process: %s", backend.worker.describe())
+        self._pool = Pool(backend)
+        return self._pool
+
     def _actors(self, config: ClusterConfig, capacity: Capacity, allotment: Allotment) -> Pool:
         self.connect(config)
         from distcl.runtime.ray_backend import ActorBackend
 
         kept = self._pool.backend if self._pool else None
         if self._pool and isinstance(kept, ActorBackend) and (kept.allotment, kept.config) == (allotment, config):
-            for worker in kept.workers:
-                log.info("worker %d: %s", worker, kept.descriptions[worker])
-            self._pool.scheduler.timeline = Timeline()
+            kept.log_workers()
+            self._pool.begin_anew()
             return self._pool
         self._close_pool()
         room = math.inf if capacity.may_grow else capacity.room(config, allotment.cpus)
@@ -165,7 +164,7 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
 
 
 def _on_slurm() -> AbstractContextManager[None]:
-    slurm.node_count()  # it refuses to go on outside a job
+    slurm.require_job()
     slurm.make_token()
     start_local_ray(loopback=False, **slurm.resources_here())
     return slurm.other_nodes(current_address())

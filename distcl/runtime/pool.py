@@ -12,6 +12,7 @@ import torch
 
 from distcl.runtime.requests import Invocation, Recipe
 from distcl.runtime.scheduler import Backend, Copies, Scheduler
+from distcl.runtime.timeline import Timeline
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -111,6 +112,10 @@ class Pool:
     @property
     def size(self) -> int:
         return max(1, len(self.backend.workers))
+
+    def begin_anew(self) -> None:
+        """For the next run on the same workers."""
+        self.scheduler.timeline = Timeline()
 
     def host(
         self, kind: Callable[Concatenate[torch.device, P], R], /, *arguments: P.args, **keywords: P.kwargs

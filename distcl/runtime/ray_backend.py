@@ -54,8 +54,8 @@ class ActorBackend:
         self.device_here: torch.device | None = None
         self.actors: dict[int, Any] = {}
         self.allotment, self.config, self.room = allotment, config, room
-        self.cpus = max(allotment.cpus, config.threads)
-        self.descriptions: dict[int, str] = {}
+        self.cpus = allotment.threads
+        self._descriptions: dict[int, str] = {}
         self._faults: list[Fault] = []
         self._retired: list[Any] = []
         """Actors that only hold a faulty GPU, so that no replacement is put on it."""
@@ -77,6 +77,10 @@ class ActorBackend:
             self._listen()
             self._refuse_fewer_than(least)
         self._heard = time.monotonic()
+
+    def log_workers(self) -> None:
+        for worker in self.workers:
+            log.info("worker %d: %s", worker, self._descriptions[worker])
 
     def send(self, requests: dict[int, Request], together: bool) -> None:
         try:
@@ -169,7 +173,7 @@ class ActorBackend:
             log.info("worker %d: %s", worker, answer)
             self._starting.remove(worker)
             self.workers.append(worker)
-            self.descriptions[worker], self._failed_starts = str(answer), 0
+            self._descriptions[worker], self._failed_starts = str(answer), 0
             return []
         self._finish(worker)
         return [(worker, answer)]
@@ -205,7 +209,7 @@ class ActorBackend:
         return []
 
     def _spawn(self) -> None:
-        worker, (_, cpus, gpus) = next(self._numbers), self.allotment
+        worker, cpus, gpus = next(self._numbers), self.allotment.cpus, self.allotment.gpus
         name = self._name(worker)
         options = {"name": name, "num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
         self.actors[worker] = Actor.options(**options).remote(name, self.cpus)  # type: ignore[attr-defined]

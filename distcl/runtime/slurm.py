@@ -15,14 +15,18 @@ from distcl.errors import InputError
 from distcl.runtime.local import QUIET, kill_with_children
 
 ADDRESS = "slurm"
+PYTHON = (sys.executable, "-P", "-m")
 STOP_SECONDS = 15
 OBJECT_STORE_SHARE = 0.3
 """Of the job's memory. Ray would take as much of the whole node's."""
 
 
-def node_count() -> int:
+def require_job() -> None:
     if "SLURMD_NODENAME" not in os.environ:
         raise InputError(f"--address {ADDRESS} works inside a batch job: submit cluster/slurm.sbatch")
+
+
+def node_count() -> int:
     return int(os.environ["SLURM_JOB_NUM_NODES"])
 
 
@@ -46,26 +50,11 @@ def other_nodes(head: str) -> Iterator[None]:
     if not others:
         yield
         return
-    where = [
-        f"--nodes={others}",
-        f"--ntasks={others}",
-        "--ntasks-per-node=1",
-        f"--exclude={os.environ['SLURMD_NODENAME']}",
-    ]
+    this_node = os.environ["SLURMD_NODENAME"]
+    where = [f"--nodes={others}", f"--ntasks={others}", "--ntasks-per-node=1", f"--exclude={this_node}"]
     all_of_each_node = ["--overlap", "--whole", "--cpu-bind=none", "--export=ALL"]
     despite_losses = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
-    command = [
-        "srun",
-        "--quiet",
-        *where,
-        *all_of_each_node,
-        *despite_losses,
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        head,
-    ]
+    command = ["srun", "--quiet", *where, *all_of_each_node, *despite_losses, *PYTHON, __name__, head]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as srun:
         try:
             yield
@@ -79,21 +68,9 @@ def other_nodes(head: str) -> Iterator[None]:
 def _be_a_node(head: str) -> None:
     """Until the driver closes `srun`'s input, or Slurm ends the job."""
     options = [f"--{name.replace('_', '-')}={value}" for name, value in resources_here().items()]
-    free_ports = [
-        "--min-worker-port=0",
-        "--max-worker-port=0",
-        "--dashboard-agent-listen-port=0",
-    ]  # a node may be shared
-    start = [
-        sys.executable,
-        "-P",
-        "-m",
-        "ray.scripts.scripts",
-        "--logging-level=error",
-        "start",
-        f"--address={head}",
-        "--block",
-    ]
+    # Another job on the node may have taken the usual ones.
+    free_ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    start = [*PYTHON, "ray.scripts.scripts", "--logging-level=error", "start", f"--address={head}", "--block"]
     environment = os.environ | QUIET
     with suppress(KeyboardInterrupt), interrupting_on_sigterm():
         with holding_back_sigterm():  # or it would try to hand its work over to a head that is ending too

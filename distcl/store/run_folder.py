@@ -55,9 +55,9 @@ class RunFolder(Folder):
         if not self.has("config.yaml"):
             return
         edited = _learning_keys(resolve_config(self._written_config(), code="import" if trust_code else "refuse"))
-        settled = [_learning_keys(config.for_device(gpu)) for gpu in (False, True)]
+        settled = [_learning_keys(each) for each in _forms(config)]
         for key, value in _learning_keys(config).items():
-            if edited.get(key) not in (value, *(each[key] for each in settled)):
+            if edited.get(key) not in [each[key] for each in settled]:
                 raise InputError(f"{self.child('config.yaml')} was edited: set {key} back to {value}, as the run began")
 
     def summary(self) -> dict[str, Any]:
@@ -199,8 +199,7 @@ class RunFolder(Folder):
         if self.has("summary.json"):
             return False
         with suppress(InputError):
-            forms = (config, config.for_device(gpu=False), config.for_device(gpu=True))
-            now = [parse_config(each.to_yaml().encode(), "the config") | {"cluster": None} for each in forms]
+            now = [parse_config(each.to_yaml().encode(), "the config") | {"cluster": None} for each in _forms(config)]
             return self._written_config() | {"cluster": None} in now and not self._has_learned()
         return False
 
@@ -223,6 +222,11 @@ class RunFolder(Folder):
         names, checkpoints = set(self.list("")), set(self.list("checkpoints")) - {"lock", f"lock{PARTIAL}"}
         if names - leftovers or (names and "checkpoints" not in names) or checkpoints:
             raise InputError(f"{self.location} is not empty: choose another --out")
+
+
+def _forms(config: Config) -> list[Config]:
+    """As it was given, and as it is stored once the device has settled its `auto` sizes."""
+    return [config, config.for_device(gpu=False), config.for_device(gpu=True)]
 
 
 def _learning_keys(config: Config) -> dict[str, Any]:
