@@ -7,6 +7,7 @@ import torch
 
 import distcl
 from distcl.common.randomness import reseed
+from distcl.common.torch_settings import bfloat16_if, keep_narrow_convolutions_in_float32
 from distcl.settings import registered_methods
 from distcl.settings.config import load_config
 from distcl.training.loop import Loop
@@ -185,3 +186,16 @@ def test_a_run_leaves_the_caller_s_torch_as_it_was(device, data, tmp_path):
     before = settings()
     run_on(device, tiny("evocl", data), tmp_path)
     assert settings() == before
+
+
+@pytest.mark.parametrize(("width", "stride"), [(1, 2), (3, 4), (4, 2)])
+def test_a_convolution_s_gradient_in_bfloat16_is_close_to_that_in_float32(width, stride):
+    torch.manual_seed(0)
+    layer, images = torch.nn.Conv2d(32, 32, 3, stride, padding=1), torch.randn(8, 32, width, width)
+    (exact,) = torch.autograd.grad(layer(images).square().sum(), layer.weight)
+    keep_narrow_convolutions_in_float32(layer)
+    with bfloat16_if(True, images.device):
+        outputs = layer(images)
+    (gradient,) = torch.autograd.grad(outputs.float().square().sum(), layer.weight)
+    assert outputs.dtype == (torch.float32 if width < stride else torch.bfloat16)
+    assert (gradient - exact).norm() < 0.02 * exact.norm()

@@ -91,6 +91,9 @@ def cluster(broken_gpus):
 
 @pytest.mark.parametrize(("share", "units", "devices"), [("auto", 100, 4), ("auto", 2, 2), (0.5, 4, None)])
 def test_workers_get_their_own_gpu_on_all_nodes(share, units, devices, cluster):
+    import ray
+
+    wait_for(lambda: ray.available_resources().get("GPU") == 4)  # an earlier test's workers take a moment to go
     with open_pool(ClusterConfig(gpus_per_worker=share), units) as pool:
         places = pool.host(Probe).map(Probe.where, range(pool.size))
     assert len(places) == min(units, 4) and {place[2] for place in places} == {"cuda"}

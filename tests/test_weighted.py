@@ -169,7 +169,7 @@ def test_with_all_orthogonal_children_it_is_the_gradient_of_every_layer(network)
     probe.restore(probe.first_snapshot(start))
     sizes = [outputs[0].numel() for outputs in probe._generation(0).traces[0].layer_outputs.values()]
     everyone = 2 * sum(2 ** int(np.ceil(np.log2(size))) for size in sizes)  # two batches' worth
-    layers = estimate_and_gradient(**keys, offspring=everyone, noise=3e-4)
+    layers = estimate_and_gradient(**keys, offspring=everyone, noise=1e-3)
     modules = probe.parent.individual.named_modules()
     weighted = [name for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)]
     assert set(layers) == {name for name in weighted if network != "frozen" or "extractor" not in name}

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
+from torch import Tensor, nn
 
 from distcl.common.threads import usable_cores
 
@@ -18,7 +20,22 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def bfloat16_if(wanted: bool, device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, torch.bfloat16) if wanted else nullcontext()
+    """Without the cache of cast weights, which would outlive a step inside the calling program's own autocast."""
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if wanted else nullcontext()
+
+
+def keep_narrow_convolutions_in_float32(model: nn.Module) -> None:
+    """In bfloat16, oneDNN gets a convolution's weight gradient wrong if its input is narrower than its stride."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d) and layer.stride[1] > 1:
+            layer.forward = partial(_convolve, layer)  # type: ignore[method-assign]
+
+
+def _convolve(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+    if inputs.shape[-1] >= layer.stride[1] or not layer.weight.requires_grad:
+        return type(layer).forward(layer, inputs)
+    with torch.autocast("cpu", enabled=False):
+        return type(layer).forward(layer, inputs.float())
 
 
 def decoding_threads(device: torch.device) -> int:

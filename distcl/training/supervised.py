@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from distcl.common.arrays import Weights, read_only_tensor, weights_of
 from distcl.common.randomness import Key, gpus_among, numpy_rng, reseed
-from distcl.common.torch_settings import bfloat16_if, has_bfloat16
+from distcl.common.torch_settings import bfloat16_if, has_bfloat16, keep_narrow_convolutions_in_float32
 from distcl.data.augment import augment
 from distcl.data.split import Split
 from distcl.models.backbones import Architecture
@@ -62,6 +62,8 @@ class Supervised(Loop[R_co]):
         self._begin_epoch(0)
         self.steps = config.epochs * len(self._batches)
         self.half = config.mixed_precision and has_bfloat16(self.device)
+        if self.half and self.device.type == "cpu":
+            keep_narrow_convolutions_in_float32(model)
         self._compiled = None
         if config.compile and self.device.type == "cuda":
             torch.compiler.reset()  # each task's head has another size, and the compiler gives up after eight
