@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster gpu-check lint docs
+.PHONY: demo test test-cluster test-extras gpu-check lint docs
 
 demo: .venv/installed
 	$(BIN)/distcl run evocl-digits
 
 test: .venv/installed
-	$(BIN)/pytest -m 'not cluster' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'not cluster and not extras' --numprocesses 2 --dist loadfile
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster
+
+test-extras: .venv/installed
+	$(BIN)/pytest -m extras --numprocesses 2
 
 gpu-check: .venv/installed
 	$(BIN)/pytest -m gpu

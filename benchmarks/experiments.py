@@ -120,6 +120,14 @@ def esgr():
             yield f"esgr/{data}-reals-100-{rule}", Experiment(preset, changes, (0,))
 
 
+def replay():
+    """With the network of ESGR's laptop presets, to stand beside its `reals`."""
+    lenet = method(backbone="lenet", widths="[16,32]", latent=128)
+    for name in ("replay", "derpp"):
+        for data, source in DATA.items():
+            yield f"replay/{data}-{name}", Experiment(f"compare/{name}", (f"data.source={source}", *lenet), (0,))
+
+
 def cleas():
     for kind in ("permuted", "rotated"):
         for controller in ("cleas", "nas", "random"):
@@ -144,7 +152,7 @@ def comparison():
                 yield f"compare/{data}-{name}", Experiment(preset, (f"data.source={source}",))
 
 
-GROUPS = [evocl, grocery, ranpac, trainable, seed, esgr, cleas, kcema, comparison]
+GROUPS = [evocl, grocery, ranpac, trainable, seed, esgr, replay, cleas, kcema, comparison]
 if torch.cuda.is_available():
     GROUPS.append(for_a_gpu)
 EXPERIMENTS = {name: each for group in GROUPS for name, each in group()}

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import RUNS
+from distcl.data.formats import Request
 from distcl.data.frames import Frame
 from distcl.data.images import Selection, decode_all
 from distcl.data.pixels import header_of
@@ -13,7 +14,7 @@ from distcl.settings import DataConfig
 
 def arrays_of(name, classes, split):
     """Images [N, H, W(, 3)] and labels, of a named data set's first classes."""
-    source = open_source(DataConfig(source=name))
+    source = open_source(Request(DataConfig(source=name)))
     pictures = source.splits[split]
     header = header_of(pictures.items[0])
     selections = [Selection(pictures, pictures.rows_of(each)) for each in source.classes[:classes]]

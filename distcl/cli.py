@@ -12,9 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
-from distcl import api
+from distcl.api import comparing, stored, training
+from distcl.api.outcomes import Run, Sweep
 from distcl.common.signals import interrupt_on_signals
 from distcl.errors import DistclError, InputError
+from distcl.reporting.columns import COLUMNS
 from distcl.reporting.console import print_assessment, print_comparison, print_info, print_summary, showing_progress
 from distcl.reporting.outputs import check_output, prediction_lines, render_predictions, write_output
 from distcl.settings import DATA_SETS, BuiltInBackbone, registered_methods
@@ -47,9 +49,13 @@ def run(
         str | None, typer.Option(metavar="DIR", help="A new folder, s3://... or gs://... Default: runs/NAME.")
     ] = None,
     address: Address = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the tasks, workers, memory and time.")] = False,
 ) -> None:
     """Learn a sequence of tasks."""
-    _show(api.run(config, changes or (), out=out, address=address))
+    if dry_run:
+        print(training.run(config, changes or (), address=address, dry_run=True))
+    else:
+        _show(training.run(config, changes or (), out=out, address=address))
 
 
 @app.command()
@@ -60,7 +66,7 @@ def resume(
     trust_code: Trust = False,
 ) -> None:
     """Finish an interrupted run or sweep, or repair a damaged one. Only cluster.* and data.source can change."""
-    _show(api.resume(folder, changes or (), address=address, trust_code=trust_code))
+    _show(training.resume(folder, changes or (), address=address, trust_code=trust_code))
 
 
 @app.command()
@@ -68,7 +74,7 @@ def update(
     folder: Folder, data: Data, out: Out, changes: Changes = None, address: Address = None, trust_code: Trust = False
 ) -> None:
     """Learn DATA as one more task, without the old data."""
-    _show(api.update(folder, data, changes or (), out=out, address=address, trust_code=trust_code))
+    _show(training.update(folder, data, changes or (), out=out, address=address, trust_code=trust_code))
 
 
 @app.command()
@@ -90,7 +96,7 @@ def predict(
     unreadable: list[str] = []
     with (
         showing_progress(bars=bool(output) or not sys.stdout.isatty()),
-        api.opened(folder, address, changes, trust_code) as model,
+        stored.opened(folder, address, changes, trust_code) as model,
     ):
         rows = (each.columns() for each in model.stream(files, task, unreadable, top_k=top_k, reject=reject))
         if output:
@@ -116,7 +122,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled images, overall and for each class."""
     with showing_progress():
-        found = api.evaluate(
+        found = stored.evaluate(
             folder,
             data,
             changes or (),
@@ -132,7 +138,7 @@ def evaluate(
 @app.command()
 def info(folder: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show what a run's model knows."""
-    _print(api.info(folder), as_json, print_info)
+    _print(stored.info(folder), as_json, print_info)
 
 
 @app.command()
@@ -147,7 +153,7 @@ def edit(
 ) -> None:
     """Remove, rename or merge classes, into a new run."""
     with showing_progress():
-        edited = api.edit(folder, out=out, remove=remove or (), rename=rename or (), trust_code=trust_code)
+        edited = stored.edit(folder, out=out, remove=remove or (), rename=rename or (), trust_code=trust_code)
     print(f"Saved in {edited.path}, with {len(edited.summary['classes'])} classes")
 
 
@@ -164,7 +170,7 @@ def serve(
 ) -> None:
     """Answer POST /predict over HTTP, with whichever run is at DIR."""
     with showing_progress(bars=False):
-        api.serve(
+        stored.serve(
             folder,
             changes or (),
             host=host,
@@ -182,22 +188,31 @@ def sweep(
         list[str], typer.Argument(metavar="CONFIG... [KEY=A,B]...", help="Configs or patterns of presets, then values.")
     ],
     out: Out,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", help="Tune: draw N combinations, also from ranges such as 1e-4..1e-2.")
+    ] = None,
     address: Address = None,
 ) -> None:
-    """Run every combination of configs and values, side by side."""
+    """Run every combination of configs and values, side by side; or tune them."""
     grid = [each for each in arguments if "=" in each and not os.path.isfile(each)]  # noqa: PTH113 (Path fails on a long list)
-    _show(api.sweep([each for each in arguments if each not in grid], grid, out=out, address=address))
+    _show(
+        comparing.sweep([each for each in arguments if each not in grid], grid, out=out, trials=trials, address=address)
+    )
 
 
 @app.command()
 def report(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs and sweeps.")],
-    output: Annotated[Path | None, typer.Option(help="A .html, .md, .csv, .tex or .parquet file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="A table as .html, .md, .csv, .tex or .parquet, or the curves as .pdf or .svg.")
+    ] = None,
+    columns: Annotated[str, typer.Option(metavar="A,B", help=f"Some of {', '.join(COLUMNS)}.")] = "",
+    name: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Another name for a row.")] = None,
 ) -> None:
-    """Compare runs, with seeds grouped."""
-    comparison = api.report(folders, output)
+    """Compare runs, with seeds grouped. An unfinished run shows what it has so far."""
+    comparison = comparing.report(folders, output, columns=columns, names=name or ())
     print_comparison(comparison)
-    if comparison.unfinished:
+    if comparison.warning():
         print(comparison.warning(), file=sys.stderr)
 
 
@@ -209,7 +224,7 @@ def export(
     trust_code: Trust = False,
 ) -> None:
     """Write the model as one ONNX file, with its preprocessing and class names."""
-    api.export(folder, output, task=task, trust_code=trust_code)
+    stored.export(folder, output, task=task, trust_code=trust_code)
 
 
 @app.command("list")
@@ -233,11 +248,14 @@ def _print(found: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, An
         as_text(found)
 
 
-def _show(result: api.Run | api.Sweep) -> None:
-    if isinstance(result, api.Run):
+def _show(result: Run | Sweep) -> None:
+    if isinstance(result, Run):
         print_summary(result.summary, result.path)
         return
     print_comparison(result.comparison)
+    if result.best:
+        print(f"Best on validation data: {result.comparison.best_by_validation().label}. Its config is in best.yaml.")
+        print(f"Trials that were stopped early: {result.comparison.stopped}")
     print(f"Saved in {result.path}")
     if result.failures:
         raise DistclError("\n".join(f"{name} failed: {reason}" for name, reason in result.failures.items()))

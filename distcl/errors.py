@@ -1,7 +1,7 @@
 """Failures that are reported by their message alone, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class DistclError(Exception):
@@ -31,9 +31,13 @@ def at_most(lines: list[str], count: int) -> list[str]:
     return lines if len(lines) <= count else [*lines[:count], f"and {len(lines) - count:,} more"]
 
 
+def some_of(names: Sequence[str], count: int = 10) -> str:
+    return ", ".join(names[:count]) + (", ..." if len(names) > count else "")
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: its nearest match, or else the choices."""
     known = list(known)
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"did you mean '{nearest[0]}'?"
-    return "choose from " + ", ".join(known[:30]) + (", ..." if len(known) > 30 else "")
+    return f"choose from {some_of(known, 30)}"

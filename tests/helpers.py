@@ -57,7 +57,7 @@ TINY = {
         "final_steps": 30,
     },
     "dgr": _SMALL | _GAN,
-    "icarl": _SMALL | {"exemplars": 24},
+    **dict.fromkeys(["icarl", "replay", "derpp"], _SMALL | {"exemplars": 24}),
     **dict.fromkeys(["dsal", "ranpac"], _SMALL | {"expansion": 64}),
     **dict.fromkeys(["pass", "il2a", "ssre", "kcema"], _SMALL | {"finetune": _TRAIN}),
 }

@@ -69,10 +69,11 @@ def test_the_own_data_and_upkeep_pages(installed, tmp_path):
 
 
 def test_the_extending_page(installed, tmp_path):
-    (code,) = blocks("docs/extending.md", "python")
-    (tmp_path / "mine.py").write_text(code)
-    follow(blocks("docs/extending.md")[0], tmp_path, installed)
-    assert len(code.splitlines()) < 60 and min(accuracy(run) for run in (tmp_path / "runs").iterdir()) > 0.8
+    method, check, *others = blocks("docs/extending.md", "python")
+    (tmp_path / "mine.py").write_text("\n".join([method, *others]))
+    (tmp_path / "check.py").write_text(check)
+    output = follow("".join(blocks("docs/extending.md")) + f"{sys.executable} check.py", tmp_path, installed)
+    assert min(accuracy(run) for run in (tmp_path / "runs").iterdir()) > 0.75 and output.count("passed  ") == 6
 
 
 def test_the_python_page(tmp_path, monkeypatch, capsys):

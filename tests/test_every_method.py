@@ -1,22 +1,22 @@
 """What every registered method must do."""
 
-import json
-
 import numpy as np
 import pytest
 
 import distcl
+from distcl import testing
 from distcl.data.scenarios import Plan
 from distcl.engine import driver
 from distcl.runtime.capacity import Allotment
 from distcl.runtime.connect import Cluster
 from distcl.runtime.pool import Pool
 from distcl.runtime.ray_backend import ActorBackend
-from distcl.settings import ClusterConfig, registered_methods
+from distcl.settings import ClusterConfig, MethodConfig, registered_methods
 from distcl.settings.config import presets
 from distcl.store.checkpoints import Checkpoints
+from distcl.store.run_folder import RunFolder
 from distcl.store.serialisation import encode
-from tests.helpers import digits, log_of, run, scenario, tiny, weights
+from tests.helpers import digits, log_of, run, tiny, weights
 
 every_method = pytest.mark.parametrize("method", registered_methods())
 
@@ -121,48 +121,53 @@ def test_later_data_leaves_the_earlier_model_unchanged(method, data, tmp_path, m
     assert models[2] != models[5]
 
 
-@pytest.mark.parametrize("method", [name for name in registered_methods() if name not in ("joint", "kcema")])
-def test_an_update_equals_learning_the_task_in_the_first_run(method, reference, tmp_path):
+@every_method
+def test_the_checks_that_users_get(method, tmp_path):
+    """The tests above are sterner forms of the other ones."""
+    suite = testing.Suite({"method": tiny(method, "")["method"]}, (), tmp_path)
+    testing.an_update_equals_a_task_of_the_first_run(suite)
+    testing.the_stored_model_answers_as_the_run_did(suite)
+    testing.odd_classes_give_finite_results(suite)
+    if method in ("seed", "evocl"):
+        assert RunFolder(tmp_path / "odd").summary()["accuracy_matrix"][-1][-1] == 1
+
+
+def test_an_update_only_reads_the_earlier_run_and_needs_none_of_its_data(reference, tmp_path):
     images, labels = digits()
     np.savez(tmp_path / "old.npz", x=images[labels < 4], y=labels[labels < 4])
     np.savez(tmp_path / "new.npz", x=images[labels >= 4], y=labels[labels >= 4])
     # Row numbers differ between the files, and the split must not depend on them.
-    first = run(tiny(method, tmp_path / "old.npz"), tmp_path / "a", "scenario.tasks=2")
+    first = run(tiny("esgr", tmp_path / "old.npz"), tmp_path / "a", "scenario.tasks=2")
     (tmp_path / "old.npz").unlink()
     before = {path: path.read_bytes() for path in (tmp_path / "a").rglob("*") if path.is_file()}
 
     second = distcl.update(first, tmp_path / "new.npz", out=tmp_path / "b", progress=False)
     assert before == {path: path.read_bytes() for path in (tmp_path / "a").rglob("*") if path.is_file()}
     (tmp_path / "a").rename(tmp_path / "gone")
-    assert weights(second) == weights(reference(method))
-    assert second.summary["accuracy_matrix"][-1] == [None, None, reference(method).summary["accuracy_matrix"][-1][-1]]
+    assert weights(second) == weights(reference("esgr"))
+    assert second.summary["accuracy_matrix"][-1] == [None, None, reference("esgr").summary["accuracy_matrix"][-1][-1]]
     assert second.summary["final_accuracy"] is None
 
 
-@every_method
-def test_odd_classes_give_finite_results(method, tmp_path):
-    """Classes of 1, 5 and identical images, tasks of one class, and 17 images in batches of 16."""
-    images, labels = digits()
-    train = [images[labels == 0][:16], images[labels == 1][:1], images[labels == 2][:5], images[labels == 3][[0] * 9]]
-    y = np.repeat(range(4), [len(each) for each in train])
-    np.savez(tmp_path / "odd.npz", x_train=np.concatenate(train), y_train=y, x_test=np.concatenate(train), y_test=y)
-    result = run(tiny(method, tmp_path / "odd.npz"), tmp_path / "run", "data.validation=0")
-    task = 0 if result.summary["task_ids"] else None
-    assert all(0 < each.confidence <= 1 for each in distcl.load(result).predict(images, task))
-    assert json.dumps(result.summary, allow_nan=False)
-    if method in ("seed", "evocl"):
-        assert result.summary["accuracy_matrix"][-1][-1] == 1
+class Careless(distcl.Method[MethodConfig]):
+    """It draws without a key, its scores depend on the batch, and it divides by a class's deviation."""
+
+    def learn(self, task, work):
+        spreads = [task.train.of_class(label).images.std(0).max() for label in task.classes]
+        self.state["spreads"] = np.append(self.state.get("spreads", []), spreads)
+        self.state["noise"] = np.random.default_rng().random(1)
+
+    def scores(self, images, task):
+        return np.cos(len(images) * np.arange(1, len(self.state["spreads"]) + 1)) / self.state["spreads"] + np.zeros(
+            (len(images), 1)
+        )
 
 
-@every_method
-def test_the_stored_model_answers_as_the_run_did(method, data, reference):
-    result = reference(method)
-    model, config = distcl.load(result), distcl.settings.config.load_config(tiny(method, data))
-    confusion = np.zeros((6, 6), int)
-    for task, split in enumerate(scenario(data, 3, config.scenario.kind).test):
-        predictions = model.predict(split.images[:, 0], task if config.scenario.task_ids else None)
-        np.add.at(confusion, (split.labels, [model.classes.index(each.label) for each in predictions]), 1)
-    assert confusion.sum() > 20 and confusion.tolist() == result.summary["confusion_matrix"]
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("check", testing.CHECKS[:-1], ids=lambda check: check.__name__)
+def test_each_check_can_fail(check, tmp_path):
+    with pytest.raises(AssertionError):
+        check(testing.Suite({"method": {"name": Careless}}, (), tmp_path))
 
 
 @every_method

@@ -15,7 +15,7 @@ from distcl.data.inputs import Inputs
 from distcl.errors import DistclError, InputError
 from distcl.methods.base import create_method
 from distcl.methods.baselines import fecam
-from distcl.methods.shared.footprint import Footprint
+from distcl.methods.shared.footprint import Footprint, Scale
 from distcl.models import linear
 from distcl.models.backbones import Architecture
 from distcl.models.classifier import Classifier
@@ -40,7 +40,9 @@ def method_of(preset, *keys, shape=DIGITS.shape):
 
 
 def check(name, *keys, shape=DIGITS.shape, classes=10, images=300, here=True, new_classes=2):
-    method_of(f"{name}-digits", *keys, shape=shape).check_memory(classes, images, here, new_classes)
+    method_of(f"{name}-digits", *keys, shape=shape).check(
+        Scale(classes, images, new_classes, images // new_classes), here
+    )
 
 
 @pytest.mark.parametrize("here", [True, False])
@@ -128,7 +130,7 @@ def test_limits_that_the_data_never_reaches_are_accepted():
 def test_every_preset_fits_and_no_random_stream_moves():
     before = torch.get_rng_state()
     for preset in presets():
-        method_of(preset, shape=(3, 32, 32)).check_memory(100, 5000, True)
+        method_of(preset, shape=(3, 32, 32)).check(Scale(100, 5000, 1, 50), True)
     assert torch.get_rng_state().equal(before)
 
 
@@ -138,9 +140,10 @@ import sys
 from distcl.settings.config import load_config
 from distcl.data.inputs import Inputs
 from distcl.methods.base import create_method
+from distcl.methods.shared.footprint import Scale
 for preset in ("paper/seed-cifar100", "paper/esgr-dogs", "evocl-digits"):
     inputs = Inputs((3, 32, 32), (0.0,), (1.0,))
-    create_method(load_config(preset).method, inputs, None, {}, []).check_memory(10, 100, True)
+    create_method(load_config(preset).method, inputs, None, {}, []).check(Scale(10, 100, 1, 10), True)
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)

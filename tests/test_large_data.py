@@ -16,6 +16,7 @@ from pyarrow import fs
 import distcl
 from distcl.data import scenarios, split, spool
 from distcl.data.encoded import Encoded
+from distcl.data.formats import Request
 from distcl.data.sources import open_source
 from distcl.engine.driver import Driver
 from distcl.settings import DataConfig, registered_methods
@@ -110,7 +111,7 @@ def test_parquet_is_read_a_row_group_at_a_time(tmp_path, monkeypatch):
     table = pa.table({"image": [{"bytes": encoded(image)} for image in noise], "label": np.arange(400) % 2})
     pq.write_table(table, tmp_path / "train.parquet", row_group_size=20)
     tracemalloc.start()
-    pictures = open_source(DataConfig(source=str(tmp_path))).splits["train"]
+    pictures = open_source(Request(DataConfig(source=str(tmp_path)))).splits["train"]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < noise.nbytes / 3

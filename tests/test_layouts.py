@@ -121,7 +121,7 @@ def test_the_log_counts_all_that_is_left_out(tmp_path):
     log = log_of(tmp_path / "run")
     counts = dict(each.rsplit(": ", 1) for each in log.split("left out: ")[1].splitlines()[0].split(", "))
     assert counts == {
-        "images of classes that scenario.class_order omits": "20",
+        "images of classes or domains that the scenario omits": "20",
         ".png files": "10",
         ".xml files": "2",
         ".nef files": "1",

@@ -27,6 +27,7 @@ def test_a_published_preset_takes_a_few_steps(name, tmp_path, monkeypatch):
         f"data.source={tmp_path / 'a.npz'}",
         "scenario.tasks=2",
         "scenario.class_order=natural",
+        *("scenario.classes=0", "scenario.domains=[]"),
         "cluster.workers=0",
     ]
     if keys.get("pretrained"):

@@ -8,7 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distcl
-from distcl.reporting.plots import metric_chart
+from distcl.reporting.compare import Comparison, Entry
+from distcl.reporting.plots import confusion, metric_chart
 from distcl.settings import registered_methods
 from tests.helpers import HEADLINE, digits, run, tiny
 
@@ -96,20 +97,55 @@ def test_updates_of_other_earlier_data_are_another_protocol(shade, seeds, tmp_pa
 
 def test_swept_cluster_keys_get_rows_and_unfinished_runs_a_mention(reference):
     entry = distcl.report(reference("finetune")).rows[0].entries[0]
-    entries = [distcl.api.Entry(entry.config, entry.summary, f"a cluster.workers={count}") for count in (1, 2)]
-    comparison = distcl.api.Comparison(entries, ["b_seed=1"])
+    entries = [Entry(entry.config, entry.summary, f"a cluster.workers={count}") for count in (1, 2)]
+    comparison = Comparison(entries, ["b_seed=1"])
     assert len(comparison.rows) == 2 and b"unfinished: b_seed=1" in comparison.render(".html")
 
 
 def test_labels_stay_text_in_every_format(reference):
     entry = distcl.report(reference("finetune")).rows[0].entries[0]
-    comparison = distcl.api.Comparison(
-        [distcl.api.Entry(entry.config, entry.summary, label) for label in ["=a_$1$|<b>%"]]
-    )
+    comparison = Comparison([Entry(entry.config, entry.summary, label) for label in ["=a_$1$|<b>%"]])
     assert list(csv.DictReader(comparison.csv().splitlines()))[0]["run"] == "'=a_$1$|<b>%"  # noqa: RUF015
     assert r"| =a\_$1$\|\<b\>% " in comparison.markdown()
     assert r"=a\_\$1\$\textbar{}\ensuremath{<}b\ensuremath{>}\% " in comparison.latex()
     assert b"<b>" not in comparison.render(".html")
+
+
+def test_a_latex_table_has_the_chosen_columns_and_names_and_the_best_in_bold(reference, tmp_path):
+    runs, names = [reference(name) for name in ("joint", "lda", "finetune")], ["lda=LDA, λ=0", "joint=Joint"]
+    distcl.report(runs, tmp_path / "t.tex", columns="final, forgetting", names=names)
+    lines = (line.removesuffix("\\\\") for line in (tmp_path / "t.tex").read_text().splitlines() if "&" in line)
+    rows = {name.strip(): [cell.strip() for cell in cells] for name, *cells in (line.split("&") for line in lines)}
+    final, forgetting = (f"{100 * runs[1].summary[key]:.1f}" for key in ("final_accuracy", "forgetting"))
+    assert rows.pop("Run") == ["Final", "Forgetting"] and rows.keys() == {"Joint", "LDA, λ=0", "finetune"}
+    assert rows.pop("LDA, λ=0") == [rf"\textbf{{{final}}}", rf"\textbf{{{forgetting}}}"] and "textbf" not in str(rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": "finl"}, "did you mean 'final'"),
+        ({"names": ["ld=A"]}, "did you mean 'lda'"),
+        ({"names": "A"}, "OLD=NEW"),
+    ],
+)
+def test_unknown_columns_and_rows_are_refused(options, message, reference):
+    with pytest.raises(distcl.InputError, match=message):
+        distcl.report(reference("lda"), **options)
+
+
+def test_the_figure_has_a_band_over_seeds_and_no_type_3_font(data, reference, tmp_path):
+    runs = [reference("lda"), reference("finetune"), run(tiny("finetune", data), tmp_path / "run", "seed=1")]
+    for name in ("a.pdf", "a.svg"):
+        distcl.report(runs, tmp_path / name, names={"lda": "$x^$"})
+    pdf, svg = (tmp_path / "a.pdf").read_bytes(), (tmp_path / "a.svg").read_text()
+    assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+    assert svg.count("fill-opacity: 0.15") == 1 and "$x^$" in svg
+
+
+def test_a_large_confusion_matrix_names_its_classes():
+    svg = confusion(np.eye(100), [f"<class {label}>" for label in range(100)])
+    assert all(svg.count(f"&lt;class {label}&gt;") == 2 for label in range(100))
 
 
 def test_tensorboard_gets_the_accuracy(data, tmp_path):

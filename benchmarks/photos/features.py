@@ -15,6 +15,7 @@ from sklearn.preprocessing import normalize
 
 from benchmarks.accuracy import shared_features
 from benchmarks.common import RUNS
+from distcl.data.formats import Request
 from distcl.data.sources import open_source
 from distcl.engine.reading import SHARD, Reader, _key
 from distcl.models.embedder import Embedder
@@ -28,7 +29,9 @@ HERE = RUNS / "photos"
 @cache
 def images_of(name, split="train"):
     """Each class's files."""
-    source = open_source(DataConfig(source=name if name == "cifar100" else str(Path(os.environ["DISTCL_DATA"], name))))
+    source = open_source(
+        Request(DataConfig(source=name if name == "cifar100" else str(Path(os.environ["DISTCL_DATA"], name))))
+    )
     pictures = source.splits[split]
     return {each: [pictures.items[row].read() for row in pictures.rows_of(each)] for each in source.classes}
 

@@ -147,6 +147,24 @@ def esgr():
     )
 
 
+def replay():
+    rows = []
+    for data in ("mnist", "fashion"):
+        names = {f"`{method}`": name for method, name in named(f"replay/{data}-").items()}
+        for title, name in (names | {"`esgr`'s `reals`": f"esgr/{data}-reals-2000"}).items():
+            rows.append([DATA[data], title, figure(name, *BOTH), *costs(name)])
+    return markdown_table(["Data", "Method", "Final / average", *COSTS], rows)
+
+
+def ranpac():
+    names = {"ranpac/cifar100": ("`ranpac`", "89.0"), "ranpac/cifar100-lda": ("`lda`, the head of `photos`", "–")}
+    rows = [
+        [title, figure(name, *BOTH), published, f"{mean(name, 'stored_bytes'):,.0f}"]
+        for name, (title, published) in names.items()
+    ]
+    return markdown_table(["Head", "Final / average", "Published", "Stored bytes"], rows)
+
+
 def cleas():
     rows = []
     for kind, published in {"permuted": (96.3, 96.0, 95.1), "rotated": (97.0, 96.7, 96.3)}.items():

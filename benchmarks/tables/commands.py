@@ -40,9 +40,29 @@ def overheads():
 
 def by_hand():
     found = {preset: times for preset, times in parts("speed/defaults").items() if "defaults" in times}
-    settings = [name for name in next(iter(found.values())) if name != "defaults"]
+    settings, rows = sorted({name for times in found.values() for name in times if "×" in name}), []
+    for preset, times in sorted(found.items()):
+        others = [times.get(name) for name in settings]
+        excess = max(0, times["defaults"] / min(filter(None, others)) - 1)
+        cells = [f"{seconds:.1f}" if seconds else "–" for seconds in (times["defaults"], *others)]
+        rows.append([f"`{preset}`", times["chosen"], *cells, f"{excess:.0%}"])
+    return markdown_table(["Preset", "The defaults take", "Defaults", *settings, "Defaults over the best"], rows)
+
+
+def verbs():
+    found = parts("speed/verbs")
+    names = list(found["finetune"]["small"]["cli"])
+    rows = [
+        [f"`{method}`", size, *(f"{ways['cli'][verb]:.1f} / {ways['python'][verb]:.1f}" for verb in names)]
+        for method, sizes in found.items()
+        for size, ways in sizes.items()
+    ]
+    return markdown_table(["Method", "Input", *(f"`{verb}`" for verb in names)], rows)
+
+
+def dry_runs():
     rows = []
-    for preset, times in found.items():
-        excess = times["defaults"] / min(times[name] for name in settings) - 1
-        rows.append([f"`{preset}`", *(f"{seconds:.1f}" for seconds in times.values()), f"{excess:+.0%}"])
-    return markdown_table(["Preset", "Defaults", *settings, "Defaults over the best"], rows)
+    for preset, times in parts("speed/dry-run").items():
+        seconds = (f"{times[key]:.0f}" for key in ("dry run", "estimate", "real"))
+        rows.append([f"`{preset}`", *seconds, f"{times['estimate'] / times['real']:.2f}"])
+    return markdown_table(["Preset", "The dry run, s", "Its estimate, s", "The real run, s", "Ratio"], rows)

@@ -1,5 +1,5 @@
-# EvoCL's ViT variant on FGVC-Aircraft; give data.source=PATH
-data: {source: aircraft}
+# EvoCL's ViT variant on FGVC-Aircraft
+data: {source: fgvc-aircraft}
 scenario: {tasks: 10, class_order: shuffled}
 method:
   name: evocl

@@ -1,6 +1,10 @@
-# EvoCL's ViT variant on DomainNet; give data.source=PATH, with 60 classes for the published 10 a task
+# EvoCL's ViT variant on DomainNet: 6 tasks of 10 classes, each from the next domain
 data: {source: domainnet}
-scenario: {tasks: 6, class_order: shuffled}
+scenario:
+  tasks: 6
+  classes: 60
+  class_order: shuffled
+  domains: [clipart, infograph, painting, quickdraw, real, sketch]
 method:
   name: evocl
   selection: truncation

@@ -1,4 +1,4 @@
-# SEED as published: DomainNet in 12 tasks; give data.source=PATH
+# SEED as published: DomainNet in 12 tasks
 data: {source: domainnet, image_size: 224}
 scenario: {tasks: 12, class_order: shuffled}
 method:

@@ -2,21 +2,35 @@
 
 import importlib.util
 import pkgutil
+import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from distcl.errors import InputError
 
+GIVEN: dict[str, object] = {}
+"""The classes and functions that this program has put into a config, by name. They need no import, and so no trust."""
+
+
+def name_of_own(code: Callable[..., object]) -> str:
+    name = f"{code.__module__}:{re.sub(r'[<>]', '', getattr(code, '__name__', type(code).__name__))}"
+    GIVEN[name] = code
+    return name
+
 
 def import_own(name: str) -> Any:
-    """`module:name`, from an installed package or from the current folder."""
+    """`module:name`, from this program, an installed package or the current folder."""
+    if name in GIVEN:
+        return GIVEN[name]
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot import {name}: {error}") from None
+        hint = ". Define it again, in the program or notebook that opens the run" * name.startswith("__main__:")
+        raise InputError(f"cannot import {name}: {error}{hint}") from None
 
 
 def require(extra: str, *modules: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from distcl.common.randomness import numpy_rng
 from distcl.errors import InputError, suggest
@@ -61,10 +61,6 @@ def refuse_near_names(known: Iterable[str], new: Iterable[str], listed: Collecti
             f"some classes have nearly the same name: {'; '.join(slips[:10])}. Give one class one name or, if they "
             "do differ, list this data's classes in scenario.class_order"
         )
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
 
 
 def _skeleton(name: str) -> str:

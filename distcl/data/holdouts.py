@@ -30,7 +30,7 @@ def by_content(digests: np.ndarray, shares: Shares, seed: int, limit: float) -> 
     """
     draws = np.array([seed_of(seed, "hold-out", digest) / 2**63 for digest in digests.tolist()])
     held_out = shares.test + shares.validation * (1 - shares.test)
-    limit = min(limit, held_out, float(draws.max()))  # a class always learns something
+    limit = min(limit, held_out, float(draws.max()) if len(draws) else limit)  # a class always learns something
     test = draws < min(shares.test, limit)
     order = np.argsort(digests, kind="stable")  # so that the files' names change nothing
     sides = draws >= limit, (draws < limit) & ~test, test

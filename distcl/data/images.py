@@ -28,18 +28,22 @@ class Pictures:
     """Each image's class."""
     origins: list[str]
     """Where each image is, for messages."""
+    domains: Sequence[str] = ()
+    """Each image's, if the data has them."""
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def rows_of(self, name: str) -> list[int]:
-        return self._rows.get(name, [])
+    def rows_of(self, name: str, domain: str | None = None) -> list[int]:
+        rows = self._rows.get(name, [])
+        return rows if domain is None else [row for row in rows if self.domains[row] == domain]
 
     def select(self, rows: list[int]) -> "Pictures":
         if len(rows) == len(self):
             return self
         items = self.items[rows] if isinstance(self.items, np.ndarray) else [self.items[row] for row in rows]
-        return Pictures(items, [self.names[row] for row in rows], [self.origins[row] for row in rows])
+        domains = [self.domains[row] for row in rows] if self.domains else ()
+        return Pictures(items, [self.names[row] for row in rows], [self.origins[row] for row in rows], domains)
 
     @staticmethod
     def join(parts: Sequence["Pictures"]) -> "Pictures":
@@ -49,6 +53,7 @@ class Pictures:
             [item for part in parts for item in part.items],
             [name for part in parts for name in part.names],
             [origin for part in parts for origin in part.origins],
+            [domain for part in parts for domain in part.domains] if all(part.domains for part in parts) else (),
         )
 
     @cached_property

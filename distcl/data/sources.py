@@ -1,8 +1,8 @@
 """Finds a data set by name or path."""
 
+import dataclasses
 import os
 import tempfile
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ import numpy as np
 import platformdirs
 
 from distcl.common.addresses import is_remote
-from distcl.data.formats import Request, Source, read_listing
+from distcl.data.formats import Request, Source, read_listing, read_published
+from distcl.data.formats.published import LAYOUTS
 from distcl.data.images import Pictures
 from distcl.data.listing import list_path
 from distcl.data.remote import download, list_address
 from distcl.errors import InputError, suggest
-from distcl.settings import DATA_SETS, DataConfig
+from distcl.settings import ARCHIVES, DATA_SETS, IN_PYTHON
 
 # IDX files name no classes.
 FASHION = [
@@ -40,19 +41,19 @@ TORCHVISION = {
 }
 
 
-def open_source(config: DataConfig, expected: Collection[str] = (), for_training: bool = True) -> Source:
-    """`expected`: names that are known to be classes."""
-    source = config.source
-    if source == "digits":
-        return _digits()
-    if config.named:
-        root = os.environ.get("DISTCL_DATA")
-        if root and (Path(root) / source).exists():
-            if source == "cifar100" and not config.label_column:  # it has coarse labels too
-                config = config.model_copy(update={"label_column": "fine_label"})
-            return read_listing(list_path(Path(root) / source), Request(config, numbered=NAMES.get(source, ())))
-        return _from_torchvision(source)
-    request = Request(config, expected, for_training=for_training)
+def open_source(request: Request, given: object = None) -> Source:
+    """`given`: the data itself, if the config says that it comes from Python."""
+    source = request.config.source
+    if source == IN_PYTHON:
+        if given is None:
+            raise InputError(
+                'this run\'s data came from Python: give it again, as in distcl.resume(path, {"data.source": data})'
+            )
+        from distcl.data.formats.objects import read_object  # it imports torch
+
+        return read_object(given, request)
+    if request.config.named:
+        return _named(source, request)
     if is_remote(source):
         found = read_listing(list_address(source), request)
         download(image for pictures in found.splits.values() for image in pictures.items)
@@ -61,6 +62,22 @@ def open_source(config: DataConfig, expected: Collection[str] = (), for_training
     if not path.exists():
         raise InputError(f"data.source: {path} does not exist; for a named data set, {suggest(path.name, DATA_SETS)}")
     return read_listing(list_path(path), request)
+
+
+def _named(name: str, request: Request) -> Source:
+    if name == "digits":
+        return _digits()
+    shelved = Path(os.environ.get("DISTCL_DATA") or os.devnull, name)
+    if not shelved.exists():
+        if name in ARCHIVES:
+            raise InputError(f"$DISTCL_DATA/{name} does not exist. Make that folder, and unpack there {ARCHIVES[name]}")
+        return _from_torchvision(name)
+    listing, config = list_path(shelved), request.config
+    if name in LAYOUTS and not any(file.suffix == ".parquet" for file in listing.files):
+        return read_published(listing, name, request)
+    if name == "cifar100" and not config.label_column:  # it has coarse labels too
+        config = config.model_copy(update={"label_column": "fine_label"})
+    return read_listing(listing, dataclasses.replace(request, config=config, numbered=NAMES.get(name, ())))
 
 
 def _digits() -> Source:

@@ -9,7 +9,7 @@ from distcl.common.calibration import Calibration
 from distcl.data.scenarios import Scenario
 from distcl.data.split import Split, Task
 from distcl.engine.changes import before_update, changes
-from distcl.engine.metrics import accuracy, accuracy_figures, class_figures, difference, tally
+from distcl.engine.metrics import accuracy, accuracy_at_hand, accuracy_figures, class_figures, difference, tally
 from distcl.methods.base import AnyMethod
 from distcl.reporting.wording import percent
 from distcl.settings import ScenarioConfig
@@ -81,6 +81,7 @@ class HeldOut:
 class Evaluator:
     def __init__(self, scenario: Scenario, config: ScenarioConfig, inherited: list[TaskResult]) -> None:
         self.config, self.names, self.classes = config, scenario.classes, len(scenario.classes)
+        self.tasks, self.domains = scenario.task_count, scenario.domains
         self.earlier_calibration = inherited[-1].calibration if inherited else None
         self.inherited = scenario.tasks[0].index
         """Tasks that came from the run that was updated, and whose data is gone."""
@@ -93,12 +94,16 @@ class Evaluator:
     def before_task(self, method: AnyMethod, task: Task) -> BeforeUpdate | None:
         return before_update(method, task, self.names, self.config.task_ids) if self.inherited else None
 
+    def measure(self, method: AnyMethod) -> tuple[list[Tally | None], list[Tally | None]]:
+        """On each task's test and validation images."""
+        self.latest = self._answers(method, self.test)
+        return self._tallies(self.latest), self._tallies(self._answers(method, self.validation))
+
     def after_task(self, method: AnyMethod, work: Workspace, before: BeforeUpdate | None) -> TaskResult:
         """An `instance` run also begins and ends with its accuracy on the first task's training images."""
-        self.latest = self._answers(method, self.test)
-        test, validation = self._tallies(self.latest), self._tallies(self._answers(method, self.validation))
+        test, validation = self.measure(method)
         base = None
-        if self.config.kind == "instance" and not self.inherited and len(method.tasks) in (1, self.config.tasks):
+        if self.config.kind == "instance" and not self.inherited and len(method.tasks) in (1, self.tasks):
             base = accuracy(*self._tallies(self._answers(method, self.base)))
 
         shown = []
@@ -106,10 +111,10 @@ class Evaluator:
             overall = accuracy(*tallies)
             if overall is not None:
                 work.record(split, "accuracy", overall)
-            shown.append(percent(accuracy(*(each for each in tallies if each is not None))))
+            shown.append(percent(accuracy_at_hand(tallies)))
         covered = "on the new data" if self.inherited else "so far"
         log.info("task %d: accuracy %s is %s (test), %s (validation)", work.task, covered, *shown)
-        calibration = self._calibration() if len(method.tasks) == self.config.tasks else None
+        calibration = self._calibration() if len(method.tasks) == self.tasks else None
         return TaskResult(test, validation, base, work.metrics(), calibration, before)
 
     def figures(self, method: AnyMethod, results: list[TaskResult]) -> Summary:
@@ -124,12 +129,14 @@ class Evaluator:
             "task_aware_accuracy": None,
             "validation": accuracy_figures([result.validation for result in results]),
         }
+        if self.domains:
+            summary["domains"] = self.domains
         if self.config.kind == "instance":
             for figures in (summary, summary["validation"]):
                 curve = figures["incremental_accuracy"]
                 figures["promotion"] = None if self.inherited else difference(curve[-1], curve[0])
             summary["base_forgetting"] = difference(results[0].base, results[-1].base)
-        elif not self.inherited:
+        elif self.config.kind != "domain" and not self.inherited:
             aware = history[-1] if self.config.task_ids else self._tallies(self.test.answers(method, 0, task_ids=True))
             summary["task_aware_accuracy"] = accuracy(*aware)
         return summary | self._confusion(method)

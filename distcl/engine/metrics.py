@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from distcl.common.transfer import backward_transfer
 from distcl.store.state import Tally
 
 History = Sequence[Sequence[Tally | None]]
@@ -25,6 +26,11 @@ def accuracy(*tallies: Tally | None) -> float | None:
     return sum(right for right, _ in counts) / sum(total for _, total in counts) if counts else None
 
 
+def accuracy_at_hand(tallies: Sequence[Tally | None]) -> float | None:
+    """In an update, that is on its own data."""
+    return accuracy(*(each for each in tallies if each is not None))
+
+
 def difference(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None else a - b
 
@@ -38,6 +44,7 @@ def accuracy_figures(history: History) -> dict[str, Any]:
         "final_accuracy": curve[-1],
         "average_incremental_accuracy": _mean(curve),
         "forgetting": None if curve[-1] is None else _forgetting(matrix),
+        "backward_transfer": None if curve[-1] is None else backward_transfer(matrix),
     }
 
 

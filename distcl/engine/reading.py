@@ -53,12 +53,12 @@ class Reader:
         return {key: Found(feature, image.digest) for (key, image), feature in zip(decoded.items(), features)}
 
 
-def read_on_workers(setup: Setup, pool: Pool, folder: Folder) -> list[Images]:
-    """The plan's selections: as features if those stand for the images, and otherwise still encoded.
+def read_on_workers(setup: Setup, pool: Pool, folder: Folder, selections: list[Selection]) -> list[Images]:
+    """As features if those stand for the images, and otherwise still encoded.
 
     Only the files of the shards in flight are in memory. It names all broken images at the end.
     """
-    selections, total = setup.plan.selections, setup.plan.images
+    total = sum(len(each.rows) for each in selections)
     reader = pool.host(Reader, setup.frame, setup.keep_colour, setup.embedding_trunk)
     cache = FeatureCache(folder, setup.frame, setup.embedding_trunk)
     keys: list[list[str]] = [[] for _ in selections]

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import numpy as np
 
 from distcl.data.scenarios import Scenario
 from distcl.data.split import Task
-from distcl.reporting.results import write_results, write_tensorboard
+from distcl.reporting.results import write_results
 from distcl.runtime.pool import Pool
 from distcl.runtime.timeline import Span, coarsened
 from distcl.settings.config import Config
@@ -61,18 +61,18 @@ class Recorder:
                 log.info("saved a checkpoint: `distcl resume %s` continues from it", self.folder.location)
                 raise
 
-    def workspace(self, task: int) -> Workspace:
+    def workspace(self, task: int, on_progress: Callable[[float | None], None] = lambda left: None) -> Workspace:
         """With the progress that the last checkpoint has of that task."""
         seconds = self._interval / SLICES_A_CHECKPOINT
-        work = Workspace(self.config.seed, task, self.pool, seconds, self._checkpoint_if_due, self._has_this_data)
+        work = Workspace(
+            self.config.seed, task, self.pool, seconds, self._checkpoint_if_due, self._has_this_data, on_progress
+        )
         work.restore(self.state.unfinished.get(task, UnfinishedTask()))
         self.workspaces[task] = work
         return work
 
     def finish_task(self, task: Task, labels: np.ndarray, model: dict[str, object], result: TaskResult) -> None:
         """`labels`: of the images that were new in it."""
-        if self.config.tensorboard:
-            write_tensorboard(self.folder, task.index, result.metrics)
         unfinished = {index: each for index, each in self.state.unfinished.items() if index > task.index}
         state = dataclasses.replace(
             self.state, model=model, unfinished=unfinished, results=[*self.state.results, result]

@@ -38,10 +38,10 @@ class Setup:
         return {TRUNK: self.trunk} if self.trunk else {}
 
 
-def set_up(config: Config, stored: RunState | None) -> Setup:
-    """`stored`: the run's last checkpoint, or the state that an update starts from."""
+def set_up(config: Config, stored: RunState | None, given: object = None) -> Setup:
+    """`stored`: the run's last checkpoint, or the state that an update starts from. `given`: data from Python."""
     log.info("reading %s", config.data.source)
-    plan = Plan(config.data, config.scenario, config.seed, stored.record.past if stored else None)
+    plan = Plan(config.data, config.scenario, config.seed, stored.record.past if stored else None, given)
     trunk = trunk_in(stored.model) if stored else None
     from_features = config.method.learns_from_features
     if stored and stored.has_read_data:
@@ -49,7 +49,7 @@ def set_up(config: Config, stored: RunState | None) -> Setup:
             raise other_data(config)
         return Setup(plan, stored.record.frame, trunk, from_features, stored.record.by_content, keep_colour=False)
 
-    if plan.revisited and not (plan.same_classes or config.method.revisits):
+    if plan.revisited and config.scenario.kind in ("class", "task") and not config.method.revisits:
         raise InputError(f"{config.method.name} can only learn new classes, and already knows '{plan.revisited[0]}'")
     plan.check()
     config.method.check(len(plan.classes))

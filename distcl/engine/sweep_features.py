@@ -16,10 +16,11 @@ def compute_shared_features(configs: list[Config], folder: Folder, address: str 
         method = config.method
         if isinstance(method, TrunkConfig) and method.learns_from_features:
             listed = config.scenario.class_order if isinstance(config.scenario.class_order, list) else []
+            subset = [config.seed, config.scenario] if config.scenario.classes or config.scenario.domains else []
             data = config.data.model_dump(exclude={"test", "validation"})
-            sharing[repr([method.pretrained, method.pretrained_file, method.inserts, data, sorted(listed)])].append(
-                config
-            )
+            sharing[
+                repr([method.pretrained, method.pretrained_file, method.inserts, data, sorted(listed), subset])
+            ].append(config)
     for first, *others in sharing.values():
         if others:
             with suppress(DistclError):  # each run then meets it again, and reports it as its own
@@ -34,4 +35,5 @@ def _compute(config: Config, folder: Folder, address: str | None) -> None:
 
     setup = set_up(config, stored=None)
     with closing(Cluster(address)) as cluster:
-        read_on_workers(setup, cluster.pool(config.cluster, demand_of(config.method, setup)), folder)
+        pool = cluster.pool(config.cluster, demand_of(config.method, setup))
+        read_on_workers(setup, pool, folder, setup.plan.selections)

@@ -5,22 +5,19 @@ Each is driven by a *runner*, a process that goes on to further runs, so that Py
 
 import dataclasses
 import itertools
-import json
 import logging
-import os
 import select
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from distcl.common.memory import without_garbage_collection
 from distcl.common.threads import usable_cores
 from distcl.engine.sweep_features import compute_shared_features
+from distcl.engine.sweep_runner import Launcher, Runner, Seat
 from distcl.engine.sweeps import Member
+from distcl.engine.tuning import Judge, stopped_trials
 from distcl.store.folder import Folder
 from distcl.store.run_folder import RunFolder
 
@@ -35,15 +32,6 @@ ANY_CLASSES = 2**20
 """A run's classes are not known before it has read its data."""
 
 
-class Seat(NamedTuple):
-    """What a run takes. A runner serves runs with the same."""
-
-    places: int
-    """Of the sweep's room. Each holds a worker, or one of its threads where those are `auto`."""
-    on_ray: bool
-    modules: tuple[str, ...]
-
-
 class Job(NamedTuple):
     member: Member
     seat: Seat
@@ -51,7 +39,12 @@ class Job(NamedTuple):
 
 
 def finish(
-    folder: Folder, members: list[Member], address: str | None, changes: Mapping[str, object], trust_code: bool
+    folder: Folder,
+    members: list[Member],
+    address: str | None,
+    changes: Mapping[str, object],
+    trust_code: bool,
+    judge: Judge | None,
 ) -> dict[str, str]:
     """Runs what is unfinished, and returns why each run that failed did. `changes` go to each run's `resume`.
 
@@ -63,7 +56,10 @@ def finish(
         from distcl.runtime.local import PRIVATE_CLUSTER
 
     failures: dict[str, str] = {}
-    waiting = [each for each in members if not RunFolder(folder.child(each.name)).is_finished()]
+    stopped = stopped_trials(folder)
+    waiting = [
+        each for each in members if not (each.name in stopped or RunFolder(folder.child(each.name)).is_finished())
+    ]
     compute_shared_features([each.config for each in waiting], folder, address)
     for _, group in itertools.groupby(sorted(waiting, key=_worker_size), _worker_size):
         alike = list(group)
@@ -81,7 +77,7 @@ def finish(
                 ray_address = current_address()
             environment = {} if cluster.joins else PRIVATE_CLUSTER
             room = max(room, *(job.seat.places for job in jobs))
-            failures |= _schedule(folder, jobs, room, Launcher(ray_address, environment, trust_code))
+            failures |= _schedule(folder, jobs, room, Launcher(ray_address, environment, trust_code), judge)
     folder.delete(folder.cache_name)  # it can give away single images' features
     return failures
 
@@ -117,63 +113,7 @@ def _job(member: Member, capacity: "Capacity", share: int, joins: bool, changes:
     return Job(member, seat, {**changes, **{f"cluster.{key}": value for key, value in keys.items()}})
 
 
-class Runner:
-    """The sweep's side of `distcl.runner`."""
-
-    def __init__(self, seat: Seat, arguments: list[str], environment: dict[str, str]) -> None:
-        self.seat = seat
-        self.job: Job | None = None
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        command, pipe = [sys.executable, "-P", "-m", "distcl.runner", *arguments], subprocess.PIPE
-        self.process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=self._errors, env=environment)
-        assert self.process.stdin and self.process.stdout
-        self._orders, self._answers = self.process.stdin, self.process.stdout
-
-    def fileno(self) -> int:
-        """It can be read when the run has ended."""
-        return self._answers.fileno()
-
-    def start(self, job: Job, run: RunFolder) -> None:
-        self.job = job
-        with suppress(BrokenPipeError):  # `outcome` says why
-            self._orders.write(json.dumps([run.address, job.changes]).encode() + b"\n")
-
-    def outcome(self) -> str | None:
-        """Why the run failed, if it did."""
-        self.job = None
-        if answer := self._answers.readline():
-            return json.loads(answer)
-        if (status := self.process.wait()) < 0:
-            return f"ended by signal {-status}"
-        self._errors.seek(0)
-        return self._errors.read().decode(errors="replace").strip()[-1000:] or f"ended with status {status}"
-
-    def dismiss(self) -> None:
-        """A run in hand saves a checkpoint first."""
-        if self.job:
-            self.process.terminate()
-        else:
-            self._orders.close()
-
-    def close(self, deadline: float) -> None:
-        with self._errors, self.process:
-            with suppress(subprocess.TimeoutExpired):
-                self.process.wait(max(0, deadline - time.monotonic()))
-            self.process.kill()  # a run resumes from any moment, and its workers end with it
-
-
-class Launcher(NamedTuple):
-    ray_address: str | None
-    environment: dict[str, str]
-    trust_code: bool
-
-    def runner(self, seat: Seat) -> Runner:
-        settings = [self.ray_address if seat.on_ray else None, seat.modules, self.trust_code]
-        search_path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the runs import what this process would
-        return Runner(seat, [json.dumps(settings)], dict(os.environ) | self.environment | search_path)
-
-
-def _schedule(folder: Folder, waiting: list[Job], room: int, launcher: Launcher) -> dict[str, str]:
+def _schedule(folder: Folder, waiting: list[Job], room: int, launcher: Launcher, judge: Judge | None) -> dict[str, str]:
     failures, total, done = {}, len(waiting), 0
     runners: list[Runner] = []
     with ExitStack() as stack:
@@ -181,23 +121,29 @@ def _schedule(folder: Folder, waiting: list[Job], room: int, launcher: Launcher)
         while done < total:
             while waiting and (runner := _runner_for(waiting[0].seat, runners, room, launcher)):
                 job = waiting.pop(0)
-                runner.start(job, begun(folder, job.member))
+                runner.start(job.member, begun(folder, job.member), job.changes, is_judged=judge is not None)
                 log.info("%s: started", job.member.name)
-            _stop(runners, [each for each in runners if each.job is None])
+            _stop(runners, [each for each in runners if each.member is None])
             for runner in select.select(runners, [], [])[0]:
-                assert runner.job is not None
-                name, failure, done = runner.job.member.name, runner.outcome(), done + 1
-                if failure is not None:
-                    failures[name] = failure
+                assert runner.member is not None
+                name, news = runner.member.name, runner.news()
+                if judge and news.kind == "task":
+                    runner.answer(judge.goes_on(name, news.tasks, news.accuracy))
+                    continue
+                if judge and news.kind == "diverged":
+                    judge.diverged(name)
+                elif news.kind in ("failed", "diverged"):
+                    failures[name] = news.text
                     _stop(runners, [runner])  # no run starts in what this one has left broken
-                log.info("%s: %s", name, failure or "finished")
+                done += 1
+                log.info("%s: %s", name, news.text or news.kind)
                 log.info("runs", extra={"progress": (done, total, None)})
     return failures
 
 
 def _runner_for(seat: Seat, runners: list[Runner], room: int, launcher: Launcher) -> Runner | None:
     """An idle one that suits, or else a new one if there is room."""
-    idle = [each for each in runners if each.job is None]
+    idle = [each for each in runners if each.member is None]
     if suited := [each for each in idle if each.seat == seat]:
         return suited[0]
     _stop(runners, idle)  # they hold workers

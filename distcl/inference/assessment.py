@@ -1,7 +1,6 @@
 """A model's answers for labelled images, and the figures that follow from them."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,22 +9,23 @@ from typing import Any
 import numpy as np
 
 from distcl.common.calibration import calibration_error
+from distcl.data.formats import Request
 from distcl.data.images import Pictures
 from distcl.data.listing import describe
 from distcl.data.sources import open_source
 from distcl.inference.prediction import Prediction
 from distcl.settings import DataConfig
-from distcl.settings.config import locate
+from distcl.settings.config import Config, locate
+from distcl.settings.objects import source_of
 
 log = logging.getLogger(__name__)
 
 
-def read_labelled(
-    data: str | os.PathLike[str], usual: DataConfig, classes: Collection[str], keys: Mapping[str, str]
-) -> Pictures:
+def read_labelled(data: object, run: Config, classes: Collection[str], keys: Mapping[str, str]) -> Pictures:
     """The data's test split, or all of it if it has none."""
-    config = DataConfig.model_validate(usual.model_dump() | {"layout": ""} | dict(keys) | {"source": locate(data)})
-    source = open_source(config, set(classes), for_training=False)
+    place, given = source_of(data)
+    config = DataConfig.model_validate(run.data.model_dump() | {"layout": ""} | dict(keys) | {"source": locate(place)})
+    source = open_source(Request(config, set(classes), for_training=False, by_domain=run.scenario.uses_domains), given)
     pictures = source.splits["test" if "test" in source.splits else "train"]
     others = sum(map(len, source.splits.values())) - len(pictures)
     log.info("layout: %s", source.layout)

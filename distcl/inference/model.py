@@ -64,7 +64,7 @@ class Model:
         top_k: int = 1,
         reject: bool = False,
     ) -> list[Prediction]:
-        """Labels files, folders, open files, PIL images, or arrays [H, W], [H, W, C] or [N, H, W(, C)].
+        """Labels files, folders, open files, PIL images, arrays [(N,) H, W(, C)], tensors or data sets.
 
         An unreadable image raises `InputError`, unless there is a list `unreadable` for its message.
         """
@@ -90,12 +90,12 @@ class Model:
             named = list(named)
         return self._label(named, question, unreadable)
 
-    def evaluate(self, data: str | os.PathLike[str], task: int | None = None, **keys: str) -> dict[str, Any]:
+    def evaluate(self, data: object, task: int | None = None, **keys: str) -> dict[str, Any]:
         """Accuracy, overall and for each class, on the test split of `data`, or on all of it if it has none.
 
         `keys`: `layout` and the columns, as in a config's `data` section. The columns default to the run's.
         """
-        return self.assess(read_labelled(data, self.config.data, self.classes, keys), task).figures()
+        return self.assess(read_labelled(data, self.config, self.classes, keys), task).figures()
 
     def assess(self, pictures: Pictures, task: int | None) -> Assessment:
         question = Question(task, reject=self.can_reject)

@@ -99,13 +99,11 @@ class Method(ABC, Generic[ConfigT]):
             logits[:, : self.tasks[task].start] = logits[:, self.tasks[task].stop :] = -np.inf
         return logits
 
-    def check_memory(self, classes: int, images: int, on_this_machine: bool, new_classes: int | None = None) -> None:
+    def check(self, scale: Scale, on_this_machine: bool) -> None:
         """Raises `InputError` if the settings cannot fit in memory, before anything is allocated.
 
-        There are `classes` at the run's end, and at most `images` and `new_classes` in a task. What the workers
-        hold counts only if they compute in the RAM of this machine.
+        What the workers hold counts only if they compute in the RAM of this machine.
         """
-        scale = Scale(classes, images, new_classes or 1, images // (new_classes or classes))
         for need in self.needs(scale):
             memory.require(need.size(on_this_machine), need.what, f"lower {need.keys}")
 
@@ -140,6 +138,15 @@ class NetworkMethod(Method[NetworkConfigT]):
     def architecture(self) -> Architecture:
         trunk = None if self.config.learns_from_features else self.trunk
         return Architecture.of(self.config, self.inputs, trunk)
+
+    def check(self, scale: Scale, on_this_machine: bool) -> None:
+        output = Footprint.of(self.architecture).output if self.architecture.own else None
+        if output and output != [self.config.latent]:
+            remedy = f"set method.latent={output[0]}" if len(output) == 1 else "end it with nn.Flatten()"
+            raise InputError(
+                f"{self.config.backbone} gives {output} for an image, not [{self.config.latent}]: {remedy}"
+            )
+        super().check(scale, on_this_machine)
 
     @property
     def step_work(self) -> int:

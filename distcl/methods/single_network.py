@@ -80,7 +80,8 @@ class Lesson(Supervised[Learned], Generic[NetworkConfigT]):
         weights = previous.network if previous else None
         self.memory = previous.memory if previous else None
         self.old = tasks[-1].stop if tasks else 0
-        self.classes = int(task.labels.max()) + 1
+        self.classes = max(self.old, int(task.labels.max()) + 1)
+        self.revisits = int(task.labels.min()) < self.old
         self.teacher = trained_classifier(device, architecture, weights) if weights else None
         self.network = Classifier(architecture, self.classes + self.extra_outputs()).inherit(weights)
         self.expand()
@@ -89,7 +90,7 @@ class Lesson(Supervised[Learned], Generic[NetworkConfigT]):
     @property
     def rivals_from(self) -> int:
         """The first class of a cross-entropy among the new classes. One alone would have nothing to learn from."""
-        return self.old if self.classes - self.old > 1 else 0
+        return self.old if self.classes - self.old > 1 and not self.revisits else 0
 
     def extra_outputs(self) -> int:
         """Rows that the head has for this task only, after the classes'."""

@@ -1,5 +1,6 @@
 """Feature extractors: images [N, C, H, W] from 0 to 1 in, features [N, latent] out."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,13 +29,16 @@ class Architecture:
     """A pretrained network before the backbone or, if it learns, in the backbone's place."""
     bottleneck: bool = False
     """Whether a linear layer follows a trunk that learns."""
+    own: Callable[..., nn.Module | list[nn.Module]] | None = None
+    """The user's backbone. It travels itself, since a worker could not import one from a notebook."""
 
     @staticmethod
     def of(config: NetworkConfig, inputs: Inputs, trunk: Trunk | None = None) -> "Architecture":
         usual_widths = BACKBONES[config.backbone].widths if config.backbone in BACKBONES else ()
         latent = trunk.features if trunk and trunk.learns and not config.bottleneck else config.latent
         widths = tuple(config.widths) or usual_widths
-        return Architecture(inputs, config.backbone, widths, latent, trunk, config.bottleneck)
+        own = import_own(config.backbone) if ":" in config.backbone else None
+        return Architecture(inputs, config.backbone, widths, latent, trunk, config.bottleneck, own)
 
     def build(self, final_relu: bool = False) -> nn.Sequential:
         """A sequence of stages, the first of which standardises. No activation follows the last layer."""
@@ -50,12 +54,22 @@ class Architecture:
         return nn.Sequential(Standardise(self.inputs), *stages)
 
     def _stages(self) -> list[nn.Module]:
+        if self.own and self.trunk is None:
+            return self._own_stages(self.own)
         if self.trunk is None:
-            return list((import_own(self.backbone) if ":" in self.backbone else BACKBONES[self.backbone].stages)(self))
+            return list(BACKBONES[self.backbone].stages(self))
         trunk = trunk_module(self.trunk)
         if not self.trunk.learns:
             return [trunk, *_linear_layers(self.trunk.features, self)]
         return [trunk, nn.Linear(self.trunk.features, self.latent)] if self.bottleneck else [trunk]
+
+    def _own_stages(self, make: Callable[..., nn.Module | list[nn.Module]]) -> list[nn.Module]:
+        """It gets this architecture if it asks for an argument."""
+        parameters = inspect.signature(make).parameters.values()
+        asks = any(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+        made = make(self) if asks else make()
+        is_a_list = not isinstance(made, nn.Module) or type(made) in (nn.Sequential, nn.ModuleList)
+        return list(made) if is_a_list else [made]  # type: ignore[arg-type, list-item]
 
 
 def trunk_module(trunk: Trunk) -> TrunkModule:

@@ -1,31 +1,24 @@
-"""Compares finished runs: a table for each protocol, with a row for each group of seeds."""
+"""Compares runs: a table for each protocol, with a row for each group of seeds."""
 
 import csv
+import dataclasses
 import io
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tabulate import LATEX_ESCAPE_RULES, tabulate
-
-from distcl.reporting import wording
+from distcl.errors import InputError, suggest
+from distcl.reporting import latex, wording
+from distcl.reporting.columns import COLUMNS, Column
 from distcl.reporting.outputs import as_text, parquet_bytes
 from distcl.settings.parsing import flatten
 from distcl.store.run_folder import RunFolder
 
-FIGURES = {
-    "final_accuracy": "Final",
-    "average_incremental_accuracy": "Average",
-    "newest_task_accuracy": "Newest task",
-    "forgetting": "Forgetting",
-}
+FIGURES = ("final_accuracy", "average_incremental_accuracy", "newest_task_accuracy", "forgetting", "backward_transfer")
 COSTS = ("seconds", "parameters", "stored_bytes")
-HEADINGS = ["Run", "Seeds", *FIGURES.values(), "Val. final", "Val. average", "Time", "Parameters", "Stored bytes"]
-MORE_LATEX_ESCAPES = str.maketrans({"±": r"$\pm$", "–": "--", "[": "{[}", "|": r"\textbar{}"})
-"""Those that tabulate leaves out."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +28,13 @@ class Entry:
     summary: dict[str, Any]
     label: str = ""
     sees_old_data: bool = False
+    path: str = ""
 
     @staticmethod
-    def read(folder: RunFolder, label: str = "") -> "Entry":
+    def read(folder: RunFolder, summary: dict[str, Any], label: str = "") -> "Entry":
         config = folder.described_config()
         keys = dict(flatten(config.model_dump(exclude={"method": set(config.method.shortcuts)})))
-        return Entry(keys, folder.summary(), label, config.method.sees_old_data)
+        return Entry(keys, summary, label, config.method.sees_old_data, folder.location)
 
     def settings(self, *sections: str) -> dict[str, str]:
         return {key: str(value) for key, value in self.config.items() if key.split(".")[0] in sections}
@@ -48,7 +42,8 @@ class Entry:
     def protocol(self) -> tuple[Any, ...]:
         """The config alone does not tell: a folder's content can change, and an update names only its last data."""
         facts = sorted(self.summary["classes"]), self.summary["data_hash"], self.summary["inherited_tasks"]
-        return self.settings("data", "scenario"), facts
+        progress = len(self.summary["accuracy_matrix"]), "unfinished" in self.summary
+        return self.settings("data", "scenario"), facts, progress
 
     def recipe(self) -> tuple[Any, ...]:
         """The cluster changes nothing but the time, so its keys count only where a sweep varied them."""
@@ -57,7 +52,7 @@ class Entry:
     def value(self, key: str) -> float | None:
         figures = self.summary["validation"] if key.startswith("validation_") else self.summary
         key = key.removeprefix("validation_")
-        return figures["accuracy_matrix"][-1][-1] if key == "newest_task_accuracy" else figures[key]
+        return figures["accuracy_matrix"][-1][-1] if key == "newest_task_accuracy" else figures.get(key)
 
 
 @dataclass(frozen=True)
@@ -70,6 +65,10 @@ class Row:
         """An update has no test images of the earlier tasks."""
         return "newest_task_accuracy" if self.entries[0].summary["inherited_tasks"] else "final_accuracy"
 
+    @property
+    def is_a_bound(self) -> bool:
+        return self.entries[0].sees_old_data
+
     def statistics(self, key: str) -> tuple[float | None, float | None]:
         """The mean, and the sample standard deviation if there are several seeds."""
         values = [value for entry in self.entries if (value := entry.value(key)) is not None]
@@ -77,24 +76,31 @@ class Row:
             return None, None
         return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
 
-    def figure(self, key: str) -> str:
-        mean, deviation = self.statistics(key)
-        return "–" if mean is None else f"{100 * mean:.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
-
-    def cells(self) -> list[str]:
-        seconds, *sizes = (self.statistics(key)[0] or 0 for key in COSTS)
-        keys = [*FIGURES, "validation_final_accuracy", "validation_average_incremental_accuracy"]
-        costs = [wording.duration(seconds), *(f"{size:,.0f}" for size in sizes)]
-        return [self.label, str(len(self.entries)), *map(self.figure, keys), *costs]
+    def cell(self, column: Column) -> str:
+        if column.key == "seeds":
+            return str(len(self.entries))
+        mean, deviation = self.statistics(column.key)
+        if mean is None:
+            return "–"
+        if column.better:
+            return f"{100 * mean:z.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
+        return wording.duration(mean) if column.key == "seconds" else f"{mean:,.0f}"
 
 
 class Comparison:
-    SUFFIXES = (".html", ".md", ".csv", ".tex", ".parquet")
+    """It shows itself in a notebook."""
 
-    def __init__(self, entries: list[Entry], unfinished: Sequence[str] = ()) -> None:
+    SUFFIXES = (".html", ".md", ".csv", ".tex", ".parquet", ".pdf", ".svg")
+
+    def __init__(
+        self, entries: list[Entry], unfinished: Sequence[str] = (), stopped: int = 0, by_validation: bool = False
+    ) -> None:
         self.unfinished = unfinished
-        """The names of sweeps' runs that have no result."""
-        protocols = _grouped(entries, Entry.protocol)
+        """The names of runs that have no result."""
+        self.stopped = stopped
+        """How many trials a tuned sweep has stopped early."""
+        self.by_validation, self.columns = by_validation, list(COLUMNS.values())
+        protocols = _grouped(sorted(entries, key=lambda entry: "unfinished" in entry.summary), Entry.protocol)
         self.tables: dict[str, list[Row]] = {}
         """By their protocol's description; the best final accuracy comes first."""
         for alike in protocols:
@@ -104,26 +110,60 @@ class Comparison:
             title = "; ".join([title, *_differences(first, rivals, "data", "scenario")])
             if title in self.tables:
                 title += f" ({len(self.tables) + 1})"
-            self.tables[title] = sorted(_rows(alike), key=lambda row: -(row.statistics(row.main_figure)[0] or 0))
+            self.tables[title] = sorted(_rows(alike), key=self._merit, reverse=True)
 
     @property
     def rows(self) -> list[Row]:
         return [row for rows in self.tables.values() for row in rows]
 
+    def best_by_validation(self) -> Row:
+        return max(self.rows, key=lambda row: row.statistics("validation_final_accuracy")[0] or 0)
+
+    def rename(self, names: Mapping[str, str] | Iterable[str]) -> None:
+        """`{"old": "new"}` or `["old=new"]`. A row's name may have equals signs of its own."""
+        labels = [row.label for row in self.rows]
+        if not isinstance(names, Mapping):
+            texts = [names] if isinstance(names, str) else names
+            names = dict(_old_and_new(text, labels) for text in texts)
+        for old in names:
+            if old not in labels:
+                raise InputError(f"--name: no row is named '{old}'; {suggest(old, dict.fromkeys(labels))}")
+        for rows in self.tables.values():
+            rows[:] = [dataclasses.replace(row, label=names.get(row.label, row.label)) for row in rows]
+            if len({row.label for row in rows}) < len(rows) and names:
+                raise InputError("--name: two rows of one table would have the same name")
+
     def headline(self) -> tuple[str, str]:
         """The first table's best row, and what it measures. An upper bound heads the page only if it is alone."""
         protocol, rows = next(iter(self.tables.items()))
-        best = min(rows, key=lambda row: row.entries[0].sees_old_data)
+        best = min(rows, key=lambda row: row.is_a_bound)
         summary = best.entries[0].summary
         what = (
             f"on the newest task's {wording.images(summary)}" if summary["inherited_tasks"] else "after the last task"
         )
         among = "" if best is rows[0] else ", upper bounds aside"
         figure = wording.percent(best.statistics(best.main_figure)[0])
-        return f"{best.label}: {figure}", f"The best test accuracy {what}{among}, on {protocol}."
+        which = (
+            "The test accuracy of the best run on validation data," if self.by_validation else "The best test accuracy"
+        )
+        return f"{best.label}: {figure}", f"{which} {what}{among}, on {protocol}."
 
     def warning(self) -> str:
         return f"Left out, as failed or unfinished: {', '.join(self.unfinished)}" if self.unfinished else ""
+
+    def as_text(self) -> list[wording.Table]:
+        headings = ["Run", *(column.heading for column in self.columns)]
+        return [
+            wording.Table(title, headings, [[row.label, *map(row.cell, self.columns)] for row in rows])
+            for title, rows in self.tables.items()
+        ]
+
+    def curves(self) -> dict[str, dict[str, list[list[float | None]]]]:
+        """For each table and each row, every seed's accuracy after each task."""
+        return {
+            title: {row.label: [entry.summary["incremental_accuracy"] for entry in row.entries] for row in rows}
+            for title, rows in self.tables.items()
+        }
 
     def records(self) -> list[dict[str, Any]]:
         """Fractions from 0 to 1; each figure's deviation is under its name with `_std`."""
@@ -133,30 +173,36 @@ class Comparison:
                 record: dict[str, Any] = {"protocol": protocol, "run": row.label, "seeds": len(row.entries)}
                 for key in [*FIGURES, *(f"validation_{key}" for key in FIGURES), *COSTS]:
                     record[key], record[f"{key}_std"] = row.statistics(key)
-                records.append(record)
+                records.append({key: value for key, value in record.items() if self._shows(key)})
         return records
 
     def render(self, suffix: str) -> bytes:
         if suffix == ".parquet":
             return parquet_bytes(self.records())
+        if suffix in (".pdf", ".svg"):
+            from distcl.reporting import plots  # Matplotlib is slow to import
+
+            return plots.paper_figure(self.curves(), suffix[1:])
         return {".html": self.html, ".md": self.markdown, ".csv": self.csv, ".tex": self.latex}[suffix]().encode()
 
     def html(self) -> str:
-        from distcl.reporting import page, plots  # Matplotlib is slow to import
+        from distcl.reporting import page
 
-        charts = {}
-        for title, rows in self.tables.items():
-            curves = {row.label: [entry.summary["incremental_accuracy"] for entry in row.entries] for row in rows}
-            charts[title] = plots.accuracy_curves(curves)
-        return page.render("comparison", comparison=self, charts=charts, headings=HEADINGS)
+        return page.render("comparison", comparison=self, sections=page.with_charts(self.as_text(), self.curves()))
+
+    def _repr_html_(self) -> str:
+        from distcl.reporting import page
+
+        lines = filter(None, [self.warning()])
+        return page.render("card", lines=lines, sections=page.with_charts(self.as_text(), self.curves()))
 
     def markdown(self) -> str:
         def escape(text: str) -> str:
             return re.sub(r"([\\`*_\[\]<>|&#])", r"\\\1", text)
 
         return "\n".join(
-            f"{escape(title)}\n\n" + wording.markdown_table(HEADINGS, [[*map(escape, row.cells())] for row in rows])
-            for title, rows in self.tables.items()
+            f"{escape(title)}\n\n" + wording.markdown_table(headings, [[*map(escape, row)] for row in rows])
+            for title, headings, rows in self.as_text()
         )
 
     def csv(self) -> str:
@@ -167,15 +213,32 @@ class Comparison:
         return text.getvalue()
 
     def latex(self) -> str:
-        """Needs the booktabs and graphicx packages."""
-        lines = []
-        for title, rows in self.tables.items():
-            caption = title.translate(str.maketrans(LATEX_ESCAPE_RULES))
-            cells, sides = [row.cells() for row in rows], ["left"] + ["right"] * (len(HEADINGS) - 1)
-            table = tabulate(cells, HEADINGS, "latex_booktabs", disable_numparse=True, colalign=sides)
-            lines += [r"\begin{table}", rf"\caption{{{caption}}}", r"\resizebox{\linewidth}{!}{%"]
-            lines += [table + "}", r"\end{table}", ""]
-        return "\n".join(lines).translate(MORE_LATEX_ESCAPES)
+        texts = zip(self.as_text(), self.tables.values())
+        return "\n".join(latex.table(*text, bold=set(self._winners(rows))) for text, rows in texts)
+
+    def _winners(self, rows: list[Row]) -> Iterator[tuple[int, int]]:
+        """The cells with a column's best figure, as it is shown. Upper bounds do not compete."""
+        for position, column in enumerate(self.columns, 1):
+            means = {number: row.statistics(column.key)[0] for number, row in enumerate(rows) if not row.is_a_bound}
+            shown = {number: round(100 * mean, 1) for number, mean in means.items() if mean is not None}
+            if column.better and len(shown) > 1:
+                best = max(shown.values()) if column.better == "higher" else min(shown.values())
+                yield from ((number, position) for number, value in shown.items() if value == best)
+
+    def _merit(self, row: Row) -> float:
+        return row.statistics("validation_" * self.by_validation + row.main_figure)[0] or 0
+
+    def _shows(self, key: str) -> bool:
+        """Whether the records have this key: all do, unless some columns were chosen."""
+        chosen = ["protocol", "run", *(column.key for column in self.columns)]
+        return self.columns == list(COLUMNS.values()) or key.removesuffix("_std") in chosen
+
+
+def _old_and_new(text: str, labels: list[str]) -> tuple[str, str]:
+    if "=" not in text:
+        raise InputError(f"--name {text}: write it as OLD=NEW")
+    old = max((label for label in labels if text.startswith(f"{label}=")), key=len, default=text.rpartition("=")[0])
+    return old, text[len(old) + 1 :]
 
 
 def _grouped(entries: list[Entry], key: Callable[[Entry], Any]) -> list[list[Entry]]:

@@ -8,8 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from rich import box
@@ -18,8 +17,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
+from distcl.common.signals import interrupting_on_sigterm
 from distcl.reporting import assessment, wording
-from distcl.reporting.compare import HEADINGS, Comparison
+from distcl.reporting.compare import Comparison
+from distcl.store.folder import Folder
+
+log = logging.getLogger(__name__)
 
 LINE_SECONDS = 15
 
@@ -29,19 +32,21 @@ class _Lines(logging.Formatter):
         line = super().formatMessage(record)
         if hasattr(record, "progress"):
             done, total, left = record.progress
-            line += f": {done}/{total}" + (f", {wording.duration(left)} left" if left else "")
+            line += f": {round(done, 1)}/{total}" + (f", {wording.duration(left)} left" if left else "")
         return line
 
 
 class _Occasionally(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
-        self.last = time.monotonic()
+        self.last = dict.fromkeys([False, True], time.monotonic())
+        """When a line last came: the `whole` run's progress keeps a time of its own."""
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if hasattr(record, "progress") and time.monotonic() - self.last < LINE_SECONDS:
+        is_whole = hasattr(record, "whole")
+        if hasattr(record, "progress") and time.monotonic() - self.last[is_whole] < LINE_SECONDS:
             return False
-        self.last = time.monotonic()
+        self.last[is_whole] = time.monotonic()
         return True
 
 
@@ -97,9 +102,17 @@ def _plain(handler: logging.Handler, date_format: str) -> logging.Handler:
 
 
 @contextmanager
-def logging_to(file: Path) -> Iterator[None]:
-    with _handling(_plain(_LogFile(file, encoding="utf-8", errors="backslashreplace"), "%Y-%m-%d %H:%M:%S")):
-        yield
+def logged(folder: Folder, progress: bool) -> Iterator[None]:
+    """For a verb that trains: its log goes into the `folder`, and SIGTERM stops it as Ctrl-C does."""
+    with interrupting_on_sigterm(), folder.log_file() as file:
+        lines = _plain(_LogFile(file, encoding="utf-8", errors="backslashreplace"), "%Y-%m-%d %H:%M:%S")
+        with _handling(lines):
+            try:
+                with showing_progress() if progress else nullcontext():
+                    yield
+            except BaseException as error:
+                log.info("stopped: %r", error)
+                raise
 
 
 @contextmanager
@@ -161,7 +174,4 @@ def print_info(info: dict[str, Any]) -> None:
 
 
 def print_comparison(comparison: Comparison) -> None:
-    for title, rows in comparison.tables.items():
-        print(title)
-        print_table(HEADINGS, [row.cells() for row in rows])
-        print()
+    _print_titled(comparison.as_text())

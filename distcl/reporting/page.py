@@ -36,10 +36,8 @@ def run_page(
     pictures: dict[str, np.ndarray],
 ) -> str:
     """`pictures`: for each name, some images of every class."""
-    curves = {"test": [summary["incremental_accuracy"]], "validation": [summary["validation"]["incremental_accuracy"]]}
-    least = 2 if summary["inherited_tasks"] else 1  # an update has figures for the tasks of its first run alone
-    curves = {name: seeds for name, seeds in curves.items() if len(seeds[0]) - seeds[0].count(None) >= least}
-    charts = {"Accuracy after each task": plots.accuracy_curves(curves)} if curves else {}
+    curves = _curves(summary)
+    charts = {"Accuracy after each task": curves} if curves else {}
     charts |= {chart.title: svg for chart in config.method.charts if (svg := plots.metric_chart(chart, metrics))}
     if timeline:
         charts["What each worker did"] = plots.timeline(timeline)
@@ -49,18 +47,40 @@ def run_page(
     return render("run", summary=summary, config=config, charts=charts, pictures=strips, large=large, long=long)
 
 
+def run_card(summary: dict[str, Any], path: str) -> str:
+    """For a notebook."""
+    figure, meaning = wording.headline(summary)
+    lines = [
+        f"{summary['method']}: {figure}",
+        meaning,
+        f"{wording.protocol(summary)}; {wording.cost(summary)}; in {path}",
+    ]
+    figures = wording.Table("", ["", "Test", "Validation"], [list(row) for row in wording.figures(summary)])
+    sections = [(figures, _curves(summary)), *((table, None) for table in wording.changes(summary))]
+    return render("card", lines=lines, sections=sections)
+
+
+def with_charts(tables: list[wording.Table], curves: dict[str, plots.Curves]) -> list[tuple[wording.Table, str]]:
+    return [(table, plots.accuracy_curves(curves[table.title])) for table in tables]
+
+
+def _curves(summary: dict[str, Any]) -> str | None:
+    curves = {"test": [summary["incremental_accuracy"]], "validation": [summary["validation"]["incremental_accuracy"]]}
+    least = 2 if summary["inherited_tasks"] else 1  # an update has figures for the tasks of its first run alone
+    curves = {name: seeds for name, seeds in curves.items() if len(seeds[0]) - seeds[0].count(None) >= least}
+    return plots.accuracy_curves(curves) if curves else None
+
+
 def _large_confusion(summary: dict[str, Any]) -> dict[str, Any]:
     """With many classes, a pixel of the picture stands for several."""
     classes, (true, predicted, count) = summary["classes"], np.array(summary["confusion"], int).reshape(-1, 3).T
     side = min(len(classes), PICTURE_SIDE)
     cells = np.zeros((side, side))
     np.add.at(cells, (true * side // len(classes), predicted * side // len(classes)), count)
-    shade = np.sqrt(cells / cells.sum(1, keepdims=True).clip(min=1))
-    colours = (245 - shade * np.array([225, 165, 75])[:, None, None]).astype(np.uint8)
     totals = np.bincount(true, count, len(classes)).astype(int)
     worst = [cell for cell in np.argsort(-count, kind="stable") if true[cell] != predicted[cell]][:10]
     mistakes = [(classes[true[i]], classes[predicted[i]], count[i], totals[true[i]]) for i in worst]
-    return {"picture": grid_png(colours[None, None]), "mistakes": mistakes}
+    return {"picture": plots.confusion(cells / cells.sum(1, keepdims=True).clip(min=1), classes), "mistakes": mistakes}
 
 
 def _data_uri(content: str | bytes, binary_kind: str = "png") -> str:

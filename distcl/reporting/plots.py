@@ -1,9 +1,12 @@
-"""The report's plots, each as SVG text."""
+"""The report's plots, each as SVG text, and the figure for a paper."""
 
 import io
+import math
 import re
+import textwrap
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,12 +25,35 @@ STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "lines.markersize": 4,
 }
+PAPER_STYLE = {
+    "font.size": 8,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,
+    "svg.fonttype": "path",
+}
+"""Many publishers refuse Matplotlib's usual Type 3 fonts."""
+CURVE_AXES = ("tasks learned", "accuracy on all seen, %")
+MARKERS = "osD^vPX"
+MOST_NAMES, LONGEST_NAME = 100, 24
+
+Curves = dict[str, list[list[float | None]]]
+"""For each label, each seed's accuracy after every task."""
+
+
+@contextmanager
+def _styled(changes: Mapping[str, object] = {}) -> Iterator[None]:
+    with matplotlib.rc_context(STYLE | dict(changes)), warnings.catch_warnings():  # type: ignore[arg-type]
+        if changes is not PAPER_STYLE:  # a page's text is drawn by the browser, with its own fonts
+            warnings.filterwarnings("ignore", "Glyph")
+        yield
 
 
 @contextmanager
 def _drawing(svg: io.StringIO, x: str, y: str, height: float = 2.8) -> Iterator[Axes]:
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+    with _styled():
         figure = Figure(figsize=(5.6, height))
         axes = figure.add_subplot(xlabel=x, ylabel=y)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
@@ -41,17 +67,54 @@ def _columns(axes: Axes) -> int:
     return max(1, 60 // (8 + max(map(len, axes.get_legend_handles_labels()[1]))))
 
 
-def accuracy_curves(curves: dict[str, list[list[float | None]]]) -> str:
-    """For each label, a curve for each seed: their mean, and a band of one standard deviation."""
+def accuracy_curves(curves: Curves) -> str:
     svg = io.StringIO()
-    with _drawing(svg, "after task", "accuracy on all seen, %") as axes:
-        for position, (label, seeds) in enumerate(curves.items()):
-            values = 100 * np.array(seeds, float)
-            mean, tasks = values.mean(0), range(values.shape[1])
-            (line,) = axes.plot(tasks, mean, marker="osD^"[position // 10 % 4], markersize=4, label=f" {label}")
-            if len(seeds) > 1:
-                spread = values.std(0, ddof=1)
-                axes.fill_between(tasks, mean - spread, mean + spread, color=line.get_color(), alpha=0.15, linewidth=0)
+    with _drawing(svg, *CURVE_AXES) as axes:
+        _draw_curves(axes, curves)
+    return svg.getvalue()
+
+
+def paper_figure(panels: dict[str, Curves], kind: str) -> bytes:
+    """A PDF or SVG as wide as a paper's column, with a panel for each protocol. One alone is left to its caption."""
+    with _styled(PAPER_STYLE):
+        figure, file = Figure(figsize=(3.3, 3.1 * len(panels))), io.BytesIO()
+        grid = figure.subplots(len(panels), squeeze=False, gridspec_kw={"hspace": 1.0, "bottom": 0.35 / len(panels)})
+        for (title, curves), axes in zip(panels.items(), grid[:, 0]):
+            axes.set(xlabel=CURVE_AXES[0].capitalize(), ylabel=CURVE_AXES[1].capitalize())
+            axes.set_title(textwrap.fill(title, 55) if len(panels) > 1 else "", fontsize=8)
+            axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
+            axes.grid(axis="y", color="0.92")
+            _draw_curves(axes, curves)
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.24), ncols=_columns(axes), columnspacing=1)
+        undated = {"CreationDate": None} if kind == "pdf" else {"Date": None}
+        figure.savefig(file, format=kind, bbox_inches="tight", pad_inches=0.02, metadata=undated)
+    return file.getvalue()
+
+
+def _draw_curves(axes: Axes, curves: Curves) -> None:
+    """The seeds' mean, and a band of one standard deviation. Markers tell the lines apart in grey print too."""
+    for position, (label, seeds) in enumerate(curves.items()):
+        values = 100 * np.array(seeds, float)
+        mean, tasks = values.mean(0), range(1, values.shape[1] + 1)
+        marks = {"marker": MARKERS[position % len(MARKERS)], "markevery": math.ceil(len(tasks) / 20)}
+        (line,) = axes.plot(tasks, mean, label=f" {label}", **marks)  # type: ignore[arg-type]
+        if len(seeds) > 1:
+            spread = values.std(0, ddof=1)
+            axes.fill_between(tasks, mean - spread, mean + spread, color=line.get_color(), alpha=0.15, linewidth=0)
+
+
+def confusion(shares: np.ndarray, classes: list[str]) -> str:
+    """`shares` of each row's images, where a cell may stand for several classes. Of very many, only some are named."""
+    named = range(0, len(classes), math.ceil(len(classes) / MOST_NAMES))
+    names = [classes[label][:LONGEST_NAME] + "…" * (len(classes[label]) > LONGEST_NAME) for label in named]
+    with _styled({"font.size": 7}):
+        figure, svg = Figure(figsize=(1.5 + 0.11 * len(named),) * 2), io.StringIO()
+        axes, edges = figure.add_axes((0, 0, 1, 1)), (-0.5, len(classes) - 0.5)
+        axes.imshow(np.sqrt(shares), "Blues", vmin=0, vmax=1, interpolation="none", extent=(*edges, *edges[::-1]))
+        axes.set_xticks(named, names, rotation=90)
+        axes.set_yticks(named, names)
+        axes.tick_params(length=2)
+        figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
 
 

@@ -33,16 +33,3 @@ def write_results(
         folder.write(f"{name}.png", grid_png(grid))
     folder.write("report.html", run_page(config, summary, metrics, timeline, pictures).encode())
     folder.write_json("summary.json", summary)  # last: it marks the run as finished
-
-
-def write_tensorboard(folder: Folder, task: int, metrics: Rows) -> None:
-    """Curves go under their task; what has one value a task is drawn over the tasks."""
-    from torch.utils.tensorboard import SummaryWriter
-
-    curves = {(unit, name) for unit, name, step, _ in metrics if step}
-    with SummaryWriter(folder.child("tensorboard")) as writer:
-        for unit, name, step, value in metrics:
-            if (unit, name) in curves:
-                writer.add_scalar(f"task {task}/{unit} {name}", value, step)
-            else:
-                writer.add_scalar(f"{unit}/{name}", value, task)

@@ -14,7 +14,7 @@ class Table(NamedTuple):
 
 
 def percent(fraction: float | None) -> str:
-    return "–" if fraction is None else f"{100 * fraction:.1f}%"
+    return "–" if fraction is None else f"{100 * fraction:z.1f}%"
 
 
 def duration(seconds: float) -> str:
@@ -24,7 +24,8 @@ def duration(seconds: float) -> str:
 
 def protocol(summary: dict[str, Any]) -> str:
     tasks, ids = len(summary["accuracy_matrix"]), "given" if summary["task_ids"] else "withheld"
-    return f"{len(summary['classes'])} classes in {tasks} task{'s' * (tasks > 1)}, task ids {ids} at test time"
+    stage = " so far (unfinished)" if "unfinished" in summary else ""
+    return f"{len(summary['classes'])} classes in {tasks} task{'s' * (tasks > 1)}{stage}, task ids {ids} at test time"
 
 
 def images(summary: dict[str, Any]) -> str:
@@ -50,7 +51,7 @@ def headline(summary: dict[str, Any]) -> tuple[str, str]:
 def figures(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each figure's name, and its value on test and on validation data."""
     both = summary, summary["validation"]
-    keys = ["final_accuracy", "average_incremental_accuracy", "forgetting"]
+    keys = ["final_accuracy", "average_incremental_accuracy", "forgetting", "backward_transfer"]
     keys += [key for key in ("promotion", "base_forgetting") if key in summary]
     rows = {key.replace("_", " ").capitalize(): [each.get(key) for each in both] for key in keys}
     if summary["inherited_tasks"]:  # no other figure can cover the earlier data

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, chdir, closing, contextmanager
@@ -100,7 +101,7 @@ class Cluster:
     def _inline(self, allotment: Allotment) -> Pool:
         self._close_pool()
         backend = _inline_backend(allotment.gpus > 0, allotment.threads)
-        log.info("working in this process: %s", backend.worker.describe())
+        log.info("%s", *backend.describe())
         self._pool = Pool(backend)
         return self._pool
 
@@ -110,7 +111,8 @@ class Cluster:
 
         kept = self._pool.backend if self._pool else None
         if self._pool and isinstance(kept, ActorBackend) and (kept.allotment, kept.config) == (allotment, config):
-            kept.log_workers()
+            for line in kept.describe():
+                log.info("%s", line)
             self._pool.begin_anew()
             return self._pool
         self._close_pool()
@@ -152,7 +154,7 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
         harmless = Path(__file__).parents[2] if private or address == slurm.ADDRESS else Path(os.sep)
         with keeping_sigterm(), chdir(Path.cwd() if modules else harmless):
             if address is None:
-                start_local_ray()
+                start_local_ray(search_path=sys.path if modules else ())
             elif address == slurm.ADDRESS:
                 stack.enter_context(_on_slurm())
             else:
@@ -166,7 +168,7 @@ def connected(config: ClusterConfig, address: str | None, modules: Sequence[str]
 def _on_slurm() -> AbstractContextManager[None]:
     slurm.require_job()
     slurm.make_token()
-    start_local_ray(loopback=False, **slurm.resources_here())
+    start_local_ray(loopback=False, search_path=(), **slurm.resources_here())
     return slurm.other_nodes(current_address())
 
 
@@ -196,14 +198,19 @@ def _alive() -> list[Node]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def paths_of(names: Sequence[str]) -> list[str]:
+    """Of the packages with these `module:name`s. What a script or a notebook defines travels inside the calls."""
+    tops = [sys.modules[top] for top in sorted({re.split(r"[.:]", name)[0] for name in names} - {"__main__"})]
+    return [next(iter(top.__path__)) if hasattr(top, "__path__") else str(top.__file__) for top in tops]
+
+
 def _join(address: str, modules: Sequence[str]) -> None:
     """The nodes get this process's own copy of the `modules`, so they need only the dependencies."""
     if address == "local" or "://" in address:
         raise InputError(f"--address {address}: give HOST:PORT or 'auto', from one of the cluster's nodes")
     import ray
 
-    tops = (sys.modules[name.split(".")[0]] for name in modules)
-    paths = [str(Path(str(top.__file__)).parent if hasattr(top, "__path__") else top.__file__) for top in tops]
+    paths = paths_of(modules)
     try:
         ray.init(address=address, logging_level=logging.ERROR, runtime_env={"py_modules": paths} if paths else None)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:

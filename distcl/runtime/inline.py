@@ -28,5 +28,8 @@ class InlineBackend:
             except GpuFault as error:
                 raise DistclError(f"this machine's GPU has failed: {error}") from None
 
+    def describe(self) -> list[str]:
+        return [f"working in this process: {self.worker.describe()}"]
+
     def close(self) -> None:
         self.worker.units.clear()

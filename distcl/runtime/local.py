@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -68,9 +69,14 @@ def kill_with_children(pid: int) -> None:
             process.kill()
 
 
-def start_local_ray(loopback: bool = True, **options: Any) -> None:
-    """Starts a head, which is private unless other nodes are to join it; `options` go to `ray.init`."""
+def start_local_ray(loopback: bool = True, search_path: Sequence[str] = (), **options: Any) -> None:
+    """Starts a head, which is private unless other nodes are to join it; `options` go to `ray.init`.
+
+    Its workers look for modules on the `search_path` too.
+    """
     with quiet(loopback):
+        if search_path:  # until the end of the block
+            os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(each).absolute()) for each in search_path)
         import ray
 
         temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR", "")

@@ -78,9 +78,8 @@ class ActorBackend:
             self._refuse_fewer_than(least)
         self._heard = time.monotonic()
 
-    def log_workers(self) -> None:
-        for worker in self.workers:
-            log.info("worker %d: %s", worker, self._descriptions[worker])
+    def describe(self) -> list[str]:
+        return [f"worker {worker}: {self._descriptions[worker]}" for worker in sorted(self.workers)]
 
     def send(self, requests: dict[int, Request], together: bool) -> None:
         try:

@@ -40,6 +40,9 @@ class Backend(Protocol):
     def receive(self) -> list[tuple[int, object]]:
         """Waits a moment for something to happen, and returns the workers that finished, with their results."""
 
+    def describe(self) -> list[str]:
+        """Where each worker is, and on which device."""
+
     def close(self) -> None: ...
 
 

@@ -11,7 +11,9 @@ from distcl.settings.methods import (
     registered_methods,
 )
 from distcl.settings.sections import (
+    ARCHIVES,
     DATA_SETS,
+    IN_PYTHON,
     READING_KEYS,
     ClusterConfig,
     DataConfig,
@@ -22,7 +24,9 @@ from distcl.settings.sections import (
 )
 
 __all__ = [
+    "ARCHIVES",
     "DATA_SETS",
+    "IN_PYTHON",
     "READING_KEYS",
     "Backbone",
     "BuiltInBackbone",

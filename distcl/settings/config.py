@@ -11,11 +11,21 @@ import yaml
 from pydantic import Field, SerializeAsAny, ValidationError
 
 from distcl.common.addresses import is_remote, refuse_password
-from distcl.common.plugins import import_own
+from distcl.common.plugins import GIVEN, import_own
 from distcl.errors import InputError, refuse_non_utf8, suggest
 from distcl.settings.methods import MethodConfig, UnreadConfig, registered_methods
+from distcl.settings.objects import with_code_named
 from distcl.settings.parsing import MAX_CONFIG_BYTES, Overrides, flatten, parse_config, parse_overrides
-from distcl.settings.sections import DATA_SETS, ClusterConfig, DataConfig, ScenarioConfig, Section, UnknownKey
+from distcl.settings.sections import (
+    ARCHIVES,
+    DATA_SETS,
+    IN_PYTHON,
+    ClusterConfig,
+    DataConfig,
+    ScenarioConfig,
+    Section,
+    UnknownKey,
+)
 
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -32,6 +42,10 @@ class Config(Section):
     """Root of all randomness."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, into a local run folder. Needs the `tensorboard` extra."""
+    mlflow: bool = False
+    """Also send them to [MLflow](watching.md#trackers). Needs the `mlflow` extra."""
+    wandb: bool = False
+    """Also send them to [Weights & Biases](watching.md#trackers). Needs the `wandb` extra."""
     data: DataConfig = DataConfig()
     scenario: ScenarioConfig = ScenarioConfig()
     method: SerializeAsAny[MethodConfig]
@@ -61,7 +75,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
 
 
 def resolve_config(tree: Mapping[str, Any], overrides: Overrides = (), code: Code = "import") -> Config:
-    tree, changes = copy.deepcopy(dict(tree)), parse_overrides(overrides)
+    tree, changes = copy.deepcopy(with_code_named(tree)), with_code_named(parse_overrides(overrides))
     method = tree.get("method")
     if isinstance(method, dict) and changes.get("method.name", method.get("name")) != method.get("name"):
         del tree["method"]  # one method's keys mean nothing to another
@@ -69,19 +83,22 @@ def resolve_config(tree: Mapping[str, Any], overrides: Overrides = (), code: Cod
         _assign(tree, key, value)
     if code == "refuse":
         refuse_code(tree)
-    return _resolve(tree, imports=code == "import")
+    return _resolve(tree, imports=code != "skip")
 
 
 def locate(source: str | os.PathLike[str]) -> str:
     """The data that a user has asked for: a data set's name, or an absolute path, so a run resumes from any folder."""
+    if source == IN_PYTHON:
+        return IN_PYTHON
     if is_remote(source):
         refuse_password(os.fspath(source))
         return os.fspath(source)
-    if not (isinstance(source, str) and source in DATA_SETS):
+    shelved = Path(os.environ.get("DISTCL_DATA") or os.devnull, source)
+    is_only_a_folder = source in ARCHIVES and Path(source).is_dir() and not shelved.exists()
+    if is_only_a_folder or not (isinstance(source, str) and source in DATA_SETS):
         path = str(Path(os.path.expanduser(source)).absolute())  # noqa: PTH111 (Path's own fails on an unknown ~name)
         refuse_non_utf8(path)
         return path
-    shelved = Path(os.environ.get("DISTCL_DATA") or os.devnull, source)
     if Path(source).is_dir() and not (shelved.exists() and shelved.samefile(source)):
         raise InputError(
             f"'{source}' is both a folder here and a named data set: write ./{source} for the folder, "
@@ -94,7 +111,7 @@ def refuse_code(tree: Mapping[str, Any]) -> None:
     """Refuses a config that names a module."""
     method = tree.get("method")
     for name in (method.get("name"), method.get("backbone")) if isinstance(method, dict) else ():
-        if ":" in str(name):
+        if ":" in str(name) and str(name) not in GIVEN:
             raise InputError(
                 f"this run needs the code {name!r:.200}, and importing it can do anything on this machine. "
                 "If you trust it, add --trust-code (in Python, trust_code=True)"
@@ -116,7 +133,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         tree = tree[section]
         if not isinstance(tree, dict):
             raise InputError(f"{key}: '{section}' is a value, not a section")
-    tree[last] = value
+    tree[last] = copy.deepcopy(value)  # a later change may reach into it
 
 
 def _resolve(tree: dict[str, Any], imports: bool) -> Config:
@@ -136,6 +153,12 @@ def _resolve(tree: dict[str, Any], imports: bool) -> Config:
     if config.scenario.kind not in method.scenarios:
         kinds = ", ".join(method.scenarios)
         raise InputError(f"scenario.kind: {name} cannot learn '{config.scenario.kind}'; choose from {kinds}")
+    if isinstance(config.scenario.tasks, list) and config.scenario.kind not in ("class", "task"):
+        raise InputError(
+            f"scenario.tasks: every task of a '{config.scenario.kind}' scenario has all classes, so give no list"
+        )
+    if config.scenario.domains and config.scenario.kind not in ("class", "task", "domain"):
+        raise InputError(f"scenario.domains: a '{config.scenario.kind}' scenario has no domains")
     if method.learns_from_features and config.scenario.kind in ("permuted", "rotated"):
         raise InputError(f"scenario.kind: '{config.scenario.kind}' needs pixels, not a frozen model's features")
     if config.data.learn_held_out and not method.adds_up:
@@ -152,7 +175,8 @@ def _config_class(name: str) -> type[MethodConfig]:
         if name not in registered_methods():
             raise InputError(f"method.name: unknown method '{name}'; {suggest(name, registered_methods())}")
         return registered_methods()[name]
-    for base in getattr(import_own(name), "__orig_bases__", ()):
+    ancestors = getattr(import_own(name), "__mro__", ())
+    for base in (base for ancestor in ancestors for base in vars(ancestor).get("__orig_bases__", ())):
         for config in typing.get_args(base):
             if isinstance(config, type) and issubclass(config, MethodConfig):
                 return config

@@ -1,6 +1,6 @@
 """Reads YAML and `KEY=VALUE` arguments into plain trees."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -57,6 +57,15 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if not equals:
             raise InputError(f"'{override}' is not KEY=VALUE")
         changes[key] = _parse_yaml(text, key) if text.startswith(("[", "{", "'", '"')) else text
+    return changes
+
+
+def only_for_the_cluster(overrides: Overrides, when: str, data_keys: Sequence[str] = ()) -> dict[str, Any]:
+    """The overrides, if all are in the `cluster` section or among these keys of the `data` section."""
+    changes, keys = parse_overrides(overrides), [f"data.{key}" for key in data_keys]
+    for key in changes:
+        if key not in keys and key.split(".")[0] != "cluster":
+            raise InputError(f"{key}: only {', '.join(['cluster.* keys', *keys])} can change {when}")
     return changes
 
 

@@ -17,13 +17,23 @@ from pydantic import (
 
 from distcl.errors import suggest
 
-DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+ARCHIVES = {
+    "cub200": "CUB_200_2011.tgz, from https://data.caltech.edu/records/65de6-vp158",
+    "tiny-imagenet": "tiny-imagenet-200.zip, from https://cs231n.stanford.edu/tiny-imagenet-200.zip",
+    "imagenet-r": "imagenet-r.tar, from https://github.com/hendrycks/imagenet-r",
+    "fgvc-aircraft": "fgvc-aircraft-2013b.tar.gz, from https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft/",
+    "domainnet": "each domain's cleaned .zip beside its two .txt lists, from https://ai.bu.edu/M3SDA/",
+}
+"""The data sets that a user has to fetch, and what to unpack of each."""
+DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100", *ARCHIVES)
+IN_PYTHON = "(given in Python)"
+"""The `source` of data that a program has handed over as an object."""
 
-READING_KEYS = ("layout", "image_column", "label_column", "split_column")
+READING_KEYS = ("layout", "image_column", "label_column", "split_column", "domain_column")
 """The keys of `data` that only say how to read its `source`."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
-ScenarioKind = Literal["class", "task", "permuted", "rotated", "instance"]
+ScenarioKind = Literal["class", "task", "permuted", "rotated", "instance", "domain"]
 
 
 class Section(BaseModel):
@@ -68,6 +78,8 @@ class DataConfig(Section):
     """The same for the labels."""
     split_column: str = ""
     """The table's column that gives each row's split; empty finds it, and `none` takes no column for that."""
+    domain_column: str = ""
+    """The column that gives each row's [domain](comparing.md#domains); empty takes one that is called `domain`."""
     test: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """Share of the images that is held out for the test, where the data has no test split."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
@@ -97,15 +109,23 @@ class DataConfig(Section):
 
 class ScenarioConfig(Section):
     kind: ScenarioKind = "class"
-    """`class` and `instance` withhold task ids at test time; the others give them. Default: the method's first."""
-    tasks: Annotated[int, Field(ge=1, le=1000)] = 5
-    """Number of tasks; the first ones take the classes that an even split leaves over."""
+    """[What each task brings](comparing.md#scenarios). The default is the first that the method can learn."""
+    tasks: Annotated[int, Field(ge=1, le=1000)] | Annotated[list[PositiveInt], Field(min_length=1, max_length=1000)] = 5
+    """Number of tasks, or each one's classes, as in `[50,10,10]`. A `domain` scenario has one for each domain."""
     class_order: Literal["natural", "shuffled", "icarl"] | list[str] = "natural"
     """Order in which classes arrive; a list of names may leave classes out."""
+    classes: NonNegativeInt = 0
+    """Learn only the first so many of that order; 0 is all."""
+    domains: list[str] = []
+    """Order in which domains arrive. In a `class` or `task` scenario, each task's images come from the next one."""
 
     @property
     def task_ids(self) -> bool:
-        return self.kind not in ("class", "instance")
+        return self.kind not in ("class", "instance", "domain")
+
+    @property
+    def uses_domains(self) -> bool:
+        return self.kind == "domain" or bool(self.domains)
 
 
 class ClusterConfig(Section):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from distcl.common.transfer import backward_transfer
 from distcl.settings import DATA_SETS
 from distcl.settings.parsing import parse_config
 from distcl.store.folder import Folder
@@ -100,10 +101,12 @@ def _summary_from_1(summary: Summary) -> Summary:
     validation = dict(summary["validation"])
     if validation["final_accuracy"] is None:
         validation["forgetting"] = None
+    validation["backward_transfer"] = backward_transfer(validation["accuracy_matrix"])
     tested = sum(count for *_, count in confusion)
     return summary | {
         "confusion": confusion,
         "test_images": tested,
+        "backward_transfer": backward_transfer(summary["accuracy_matrix"]),
         "model_hash": None,
         "validation": validation,
         "changes": None,

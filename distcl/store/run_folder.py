@@ -19,6 +19,8 @@ from distcl.store.state import MODEL, RunState
 from distcl.store.summary import read_summary
 
 FINDING_KEYS = ("source", *READING_KEYS)
+TRACKER_ID = "tracker-id"
+"""A file with the name by which MLflow and W&B know the run."""
 
 
 class Origin(NamedTuple):
@@ -146,13 +148,24 @@ class RunFolder(Folder):
                 except InputError:
                     if not self._has_learned() and not self.list(self.cache_name):
                         Checkpoints(self).prune()
-                        for name in (self.cache_name, "log.txt", "config.yaml", "update.json"):
+                        for name in (
+                            self.cache_name,
+                            "log.txt",
+                            "config.yaml",
+                            "update.json",
+                            "tensorboard",
+                            TRACKER_ID,
+                        ):
                             self.delete(name)
                         cleared = True
                     raise
         finally:
             if cleared:
                 self.delete("checkpoints" if existed else "")
+
+    def refuse_inside(self, source: "RunFolder") -> None:
+        if f"{self.root}/".startswith(f"{source.root}/") and self.root != source.root:
+            raise InputError(f"--out {self.location} is inside {source.location}, which never changes")
 
     def write_config(self, config: Config) -> None:
         self.write("config.yaml", config.to_yaml().encode())

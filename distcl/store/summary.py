@@ -43,6 +43,6 @@ def read_summary(folder: Folder) -> dict[str, Any]:
         if summary["format"] <= FORMAT:
             _Summary.model_validate(summary)
             return summary
-    except (InputError, KeyError, TypeError, ValueError):
+    except (InputError, LookupError, TypeError, ValueError):
         raise DamagedError(f"{folder.child('summary.json')} is damaged: `distcl resume` writes it again") from None
     raise InputError(f"{folder.location} has format {summary['format']}: upgrade distcl to open it")

@@ -19,6 +19,8 @@ from distcl.training.updates import GraphedUpdates, Loss, can_replay, update
 
 SYNC_STEPS = 50
 """Steps between looks at the losses on a GPU, where a look stalls the device."""
+UNTIMED_STEPS = 2
+"""The first steps compile kernels and allocate."""
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -90,6 +92,16 @@ class Loop(ABC, Generic[R_co]):
         if not all(np.isfinite(array).all() for array in arrays_in(outcome)):
             raise self._diverged("a weight is no longer finite", self.done - 1)
         return outcome
+
+    def cut_short(self, seconds: float) -> tuple[Finished[R_co], float]:
+        """For a dry run: the result after about so long, and the seconds that the remaining steps would take."""
+        stride = SYNC_STEPS if self.device.type == "cuda" else 1
+        losses = [self._run(max(stride, UNTIMED_STEPS))]
+        begun, first = time.monotonic(), self.done
+        while self.done < self.steps and time.monotonic() < begun + seconds:
+            losses.append(self._run(stride))
+        left = (time.monotonic() - begun) * (self.steps - self.done) / max(1, self.done - first)
+        return Finished(self.result(), np.concatenate(losses)), left
 
     def restore(self, progress: Progress) -> None:
         load_weights(self.model, progress.model)

@@ -35,9 +35,11 @@ class Workspace:
         slice_seconds: float,
         on_save: Callable[[], None] = lambda: None,
         has_this_data: Callable[[str | None], bool] = lambda fingerprint: False,
+        on_progress: Callable[[float | None], None] = lambda seconds_left: None,
     ) -> None:
         self.key: Key = (seed, task)
         self.task, self.pool, self.slice_seconds, self.on_save = task, pool, slice_seconds, on_save
+        self.on_progress = on_progress
         self.has_this_data = has_this_data
         """Whether a stored run with this fingerprint had the same images, tasks and hold-outs."""
         self.saved: dict[str, object] = {}
@@ -61,9 +63,13 @@ class Workspace:
         return [Metric(*key, value) for key, value in sorted(self._metrics.items())]
 
     def progress(self, name: str, done: int, total: int) -> None:
-        since, first = self._started.setdefault(name, (time.monotonic(), done))
-        left = (time.monotonic() - since) * (total - done) / (done - first) if done > first else None
+        _, left = self._pace(name, done, total)
         log.info("task %d, %s", self.task, name, extra={"progress": (done, total, left)})
+        self.on_progress(left)
+
+    def skips(self, name: str) -> bool:
+        """Whether a loop on the driver that reports this `progress` may end early, as in a dry run."""
+        return False
 
     def snapshot(self) -> UnfinishedTask:
         return UnfinishedTask(dict(self.saved), self.metrics())
@@ -81,6 +87,12 @@ class Workspace:
     ) -> Future[R]:
         """As `train`. Such jobs yield to all other work, and among themselves go by task, then first come."""
         return self._job(name, Recipe(loop, (*self.key, name), *arguments, **keywords), (self.task, len(self.jobs)))
+
+    def _pace(self, name: str, done: int, total: int) -> tuple[float, float | None]:
+        """The seconds since the work first reported, and those that it has left."""
+        since, first = self._started.setdefault(name, (time.monotonic(), done))
+        spent = time.monotonic() - since
+        return spent, spent * (total - done) / (done - first) if done > first else None
 
     def _job(self, name: str, recipe: Recipe[Loop[R]], rank: tuple[int, ...]) -> Future[R]:
         if name in self.jobs:

@@ -5,17 +5,19 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from distcl.data.formats.domains import domain_readings
 from distcl.data.formats.folders import folder_readings
 from distcl.data.formats.idx import IDX_NAME, idx_readings
 from distcl.data.formats.npz import npz_readings
 from distcl.data.formats.parquet import is_shard, shard_readings
+from distcl.data.formats.published import published_reading
 from distcl.data.formats.readings import Content, Reading, Request, Source, source_of
 from distcl.data.formats.tables import TABLE_SUFFIXES, Finder, table_readings
 from distcl.data.listing import File, Listing, Member, describe, kinds_of, list_archive, shared_depth
 from distcl.data.pixels import SUFFIXES, is_image
 from distcl.errors import InputError, suggest
 
-__all__ = ["Request", "Source", "read_listing"]
+__all__ = ["Request", "Source", "read_listing", "read_published"]
 
 FORMATS = "class folders, a table of files and labels (CSV, TSV, JSON Lines), Parquet, .npz, IDX, or a .zip of these"
 
@@ -32,7 +34,14 @@ def read_listing(listing: Listing, request: Request) -> Source:
         source.left_out.update(listing.left_out + kinds_of([file for file in listing.files if file not in archives]))
         return source
 
-    reading = _choose(readings, listing, request.config.layout)
+    return _source(_choose(readings, listing, request.config.layout), listing, request)
+
+
+def read_published(listing: Listing, name: str, request: Request) -> Source:
+    return _source(published_reading(listing, name), listing, request)
+
+
+def _source(reading: Reading, listing: Listing, request: Request) -> Source:
     content = reading.read()
     used = {os.path.normpath(file.path) for file in content.files}
     unused = [file for file in listing.files if os.path.normpath(file.path) not in used]
@@ -50,7 +59,8 @@ def _refuse_unknown_format(file: File) -> None:
 
 def _readings(listing: Listing, request: Request) -> list[Reading]:
     images = [file for file in listing.files if is_image(file)]
-    folders = folder_readings(listing, images, request.expected)
+    folders = domain_readings(listing, images, request.expected) if request.by_domain else []
+    folders = folders or folder_readings(listing, images, request.expected)
 
     beside = listing.beside
     others = listing.files if beside else _holding_data(listing.files, images)
@@ -96,9 +106,15 @@ def _adds_nothing(folders: Reading, tables: list[Reading]) -> bool:
     tables = [each for each in tables if not each.last_resort]
     if len(tables) == 1:
         with suppress(InputError):
+            if _has_domains(folders.read()) and not _has_domains(tables[0].read()):
+                return False
             ours = _labels(folders.read())
             return len(set(ours.values())) == 1 or ours == _labels(tables[0].read())
     return False
+
+
+def _has_domains(content: Content) -> bool:
+    return any(part.pictures.domains for part in content.parts)
 
 
 def _labels(content: Content) -> dict[str, str]:

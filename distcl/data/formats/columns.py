@@ -71,7 +71,7 @@ def content_of(tables: list[Table], request: Request) -> Content:
             missing = {text for text in table.missing if text not in request.expected}
             names = class_names(table.columns[own], table.numbered.get(own, order), table.rows, missing)
         origins = [image.path if isinstance(image, File) else row for image, row in zip(table.images, table.rows)]
-        pictures, rows = Pictures(table.images, names, origins), defaultdict(list)
+        pictures, rows = Pictures(table.images, names, origins, _domains(table, request)), defaultdict(list)
         for row, place in enumerate(_places(table, _split_column(table, config), names)):
             rows[place].append(row)
         parts += [Part(name, split, pictures.select(found)) for (name, split), found in rows.items()]
@@ -79,6 +79,19 @@ def content_of(tables: list[Table], request: Request) -> Content:
     split = _split_column(first, config)
     read = f"images in '{first.image_column}', labels in '{column}'" + (f", splits in '{split}'" if split else "")
     return Content(parts, files, order, columns=read)
+
+
+def domain_column(columns: Collection[str], config: DataConfig) -> str | None:
+    """An update's data may well lack it."""
+    wanted = (config.domain_column or "domain").lower()
+    return next((name for name in columns if name.lower() == wanted), None)
+
+
+def _domains(table: Table, request: Request) -> list[str]:
+    column = domain_column(table.columns, request.config)
+    if column is None or not request.by_domain:
+        return []
+    return class_names(table.columns[column], table.numbered.get(column, ()), table.rows, what="domain")
 
 
 def plain_cells(columns: dict[str, list[object]]) -> dict[str, list[object]]:
@@ -111,12 +124,18 @@ def pick(file: File, what: str, columns: Collection[str], fitting: list[str], as
 
 
 def class_names(
-    labels: Sequence[object], numbered: Sequence[str], rows: Sequence[str], missing: Collection[str] = ()
+    labels: Sequence[object],
+    numbered: Sequence[str],
+    rows: Sequence[str],
+    missing: Collection[str] = (),
+    what: str = "label",
 ) -> list[str]:
     """A label may be text, an integer or a whole float."""
     names: dict[object, str] = {}
     for label, row in zip(labels, rows):
         if label not in names:
+            if _is_empty(label):
+                raise InputError(f"{row}: the {what} is missing")
             names[label] = _class_name(label, numbered, row, missing)
     if all(re.fullmatch(r"-?\d+(\.0)?", name) for name in names.values()):  # integers that pandas wrote as floats
         names = {label: name.removesuffix(".0") for label, name in names.items()}
@@ -167,6 +186,8 @@ def _with_one_hot_joined(table: Table) -> Table:
 
 def _label_column(table: Table, config: DataConfig) -> str:
     fitting = list(table.columns) if config.label_column else _label_columns(table, config)
+    if len(fitting) > 1 and not config.label_column:
+        fitting = [name for name in fitting if name != domain_column(fitting, config)]
     return pick(table.file, "label", table.columns, fitting, config.label_column)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import pairwise
 
-from distcl.data.formats.naming import is_plain, plain_split_of, split_of
+from distcl.data.formats.naming import is_plain, names_no_class, plain_split_of, split_of
 from distcl.data.formats.readings import UNLABELLED, Content, Part, Reading
 from distcl.data.images import Pictures
 from distcl.data.listing import File, Listing, Parts
@@ -19,7 +19,6 @@ BATCH = re.compile(r"(19|20)\d\d(\D.*)?|(batch|part|session|day|run)\W?_?\d+", r
 """Folders that more likely divide one class than name several."""
 STRAYS = 2
 """So many images among a folder's folders are previews."""
-CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "data"}
 
 
 @dataclass
@@ -68,7 +67,7 @@ def folder_readings(listing: Listing, images: list[File], expected: Collection[s
     for name, levels in layouts.items():
         if matches[name] == max(matches.values()):
             one_class_in_all = len(classes[name]) == 1 and not expected
-            doubtful = not matches[name] and (one_class_in_all or all(map(_names_no_class, classes[name])))
+            doubtful = not matches[name] and (one_class_in_all or all(map(names_no_class, classes[name])))
             about = f"class folders such as {'/'.join(levels[0][1].folders[0].parts)}/"
             readings.append(Reading(name, about, cache(partial(_read, listing, levels, expected)), doubtful))
     return readings
@@ -126,14 +125,10 @@ def _classes(levels: list[ClassLevel]) -> set[str]:
     return {each.name for _, level in levels for each in level.folders}
 
 
-def _names_no_class(name: str) -> bool:
-    return bool(plain_split_of(name)) or name.lower() in CONTAINERS
-
-
 def _read(listing: Listing, levels: list[ClassLevel], expected: Collection[str]) -> Content:
     _refuse_empty_classes(listing, levels)
     names = _classes(levels)
-    if all(_names_no_class(name) and name not in expected for name in names):
+    if all(names_no_class(name) and name not in expected for name in names):
         raise InputError(
             f"{listing.path} has images in {' and '.join(sorted(names))}, but nothing gives their classes: sort them "
             "into a folder for each class, or add a table of file names and labels (CSV, TSV or JSON Lines)"

@@ -13,6 +13,7 @@ _SPLIT_WORDS = {
     "test": "test|tests|testing|tst",
 }
 _FILLER = "set|sets|data|dataset|image|images|img|imgs|label|labels|split|x|y"
+CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "data"}
 _SPLITS = {split: re.compile(rf"[xy]?({words})({_FILLER})?") for split, words in _SPLIT_WORDS.items()}
 
 
@@ -64,6 +65,10 @@ def data_sets(files: Iterable[File]) -> dict[str, list[File]]:
 def is_plain(name: str) -> bool:
     """Whether a name such as `x` or `images` says nothing of its own."""
     return bool(_words(name)) and not _subject(name) and not split_of(name)
+
+
+def names_no_class(name: str) -> bool:
+    return bool(plain_split_of(name)) or name.lower() in CONTAINERS
 
 
 def _words(name: str) -> list[str]:

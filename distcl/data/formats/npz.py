@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,8 +18,19 @@ from distcl.data.images import Pictures
 from distcl.data.levels import Levels, suits, to_8_bits
 from distcl.data.listing import File
 from distcl.errors import InputError
+from distcl.settings import DataConfig
 
 Arrays = dict[str, np.ndarray]
+
+
+class Keys(NamedTuple):
+    """Of one split's arrays."""
+
+    name: str
+    split: str | None
+    images: str
+    labels: str | None
+    domains: str | None
 
 
 def npz_readings(files: list[File], request: Request) -> list[Reading]:
@@ -37,21 +49,26 @@ def _read(files: list[File], request: Request) -> Content:
     for file in files:
         arrays = _load(file)
         used = set()
-        for name, split, image_key, label_key in _pairs(file, arrays, request):
-            images = arrays[image_key] if arrays[image_key].ndim == 4 else arrays[image_key][..., None]
-            if images.shape[3] not in (1, 3, 4):
-                images = np.moveaxis(images, 1, 3)
-            if not request.config.pixel_range:
-                images = _as_bytes_if_usual(images)
+        for name, split, image_key, label_key, domain_key in _by_split(file, arrays, request):
+            images = as_pictures(arrays[image_key], request.config)
             rows = [f"{file.path}, {image_key}[{row}]" for row in range(len(images))]
             if label_key is None:
                 names = [UNLABELLED] * len(images)
             else:
                 names = class_names(arrays[label_key].ravel().tolist(), (), rows)
-            content.parts.append(Part(name, split, Pictures(images, names, rows)))
-            used |= {image_key, label_key}
+            domains = class_names(arrays[domain_key].ravel().tolist(), (), rows, what="domain") if domain_key else []
+            content.parts.append(Part(name, split, Pictures(images, names, rows, domains)))
+            used |= {image_key, label_key, domain_key}
         content.left_out["other arrays"] += len(arrays.keys() - used)
     return content
+
+
+def as_pictures(array: np.ndarray, config: DataConfig) -> np.ndarray:
+    """[N, H, W, C], from that, [N, H, W] or [N, C, H, W]."""
+    images = array if array.ndim == 4 else array[..., None]
+    if images.shape[3] not in (1, 3, 4):
+        images = np.moveaxis(images, 1, 3)
+    return images if config.pixel_range else _as_bytes_if_usual(images)
 
 
 def _as_bytes_if_usual(images: np.ndarray) -> np.ndarray:
@@ -67,12 +84,12 @@ def _as_bytes_if_usual(images: np.ndarray) -> np.ndarray:
     return images
 
 
-def _pairs(file: File, arrays: Arrays, request: Request) -> list[tuple[str, str | None, str, str | None]]:
-    """Each split's name, split, images and labels. Arrays are told apart by their dimensions, and placed by name."""
+def _by_split(file: File, arrays: Arrays, request: Request) -> list[Keys]:
+    """Arrays are told apart by their dimensions, and placed by name."""
     groups: dict[str | None, Arrays] = defaultdict(dict)
     for key, array in arrays.items():
         groups[split_of(key)][key] = array
-    pairs = []
+    found = []
     for split, own in groups.items():
         pictures = [key for key, array in own.items() if array.ndim in (3, 4)]
         if not pictures and len(groups) > 1:
@@ -83,10 +100,13 @@ def _pairs(file: File, arrays: Arrays, request: Request) -> list[tuple[str, str 
             place = "train"  # as in x, y, x_test and y_test
         count = len(own[images])
         fitting = [key for key, array in own.items() if array.shape in ((count,), (count, 1))]
+        wanted = request.config.domain_column or "domain"
+        domains = next((key for key in fitting if request.by_domain and key.startswith(wanted)), None)
+        fitting = [key for key in fitting if key != domains]
         unlabelled = len(own) == 1 and place not in ("train", None)
         labels = None if unlabelled else _pick(file, "label", own, fitting, request.config.label_column)
-        pairs.append((f"{images} in {file.path}", place, images, labels))
-    return pairs
+        found.append(Keys(f"{images} in {file.path}", place, images, labels, domains))
+    return found
 
 
 def _pick(file: File, what: str, arrays: Arrays, fitting: list[str], asked: str) -> str:

@@ -36,7 +36,7 @@ def is_shard(file: File) -> bool:
     """Whether it holds images. A damaged file counts, so that it is reported and not passed over."""
     try:
         with _opened(file) as parquet:
-            columns = [field.name for field in parquet.schema_arrow if _holds_images(field)]
+            columns = [field.name for field in parquet.schema_arrow if holds_images(field)]
             first = next(parquet.iter_batches(1, columns=columns), None) if columns else None
     except InputError:
         return True
@@ -49,7 +49,7 @@ def read_columns(file: File) -> tuple[dict[str, list[object]], dict[str, list[st
     """Of a file that holds no images: its values, and the classes that a column's integers stand for."""
     with _opened(file) as parquet:
         table = _read_plain(parquet, file, parquet.schema_arrow.names)
-    columns = _plain_columns(table)
+    columns = plain_columns(table)
     for field in table.schema:
         if pa.types.is_struct(field.type) and field.type.get_field_index("path") >= 0:
             columns[field.name] = pc.struct_field(table[field.name], "path").to_pylist()
@@ -65,7 +65,7 @@ def _read_shards(files: list[File], request: Request) -> Content:
 def _read_shard(file: File, asked: str, spool: Spool) -> Table:
     with _opened(file) as parquet:
         schema = parquet.schema_arrow
-        fitting = [field.name for field in schema if _holds_images(field)]
+        fitting = [field.name for field in schema if holds_images(field)]
         column = pick(file, "image", schema.names, fitting, asked)
         table = _read_plain(parquet, file, [name for name in schema.names if name not in fitting])
         rows = [f"{file.path}, row {row}" for row in range(parquet.metadata.num_rows)]
@@ -74,7 +74,7 @@ def _read_shard(file: File, asked: str, spool: Spool) -> Table:
             if content is None:
                 raise InputError(f"{rows[len(images)]}: the image is missing")
             images.append(spool.add(content))
-    return Table(file, column, images, rows, _plain_columns(table), _numbered(schema, file))
+    return Table(file, column, images, rows, plain_columns(table), _numbered(schema, file))
 
 
 def _contents(parquet: pq.ParquetFile, file: File, column: str) -> Iterator[bytes | None]:
@@ -105,10 +105,10 @@ def _read_plain(parquet: pq.ParquetFile, file: File, columns: list[str]) -> pa.T
     return parquet.read(columns, use_threads=False)
 
 
-def _plain_columns(table: pa.Table) -> dict[str, list[object]]:
+def plain_columns(table: pa.Table) -> dict[str, list[object]]:
     columns = {}
     for field in table.schema:
-        bulky = _holds_images(field) or (pa.types.is_nested(field.type) and field.name not in USUAL_NAMES["label"])
+        bulky = holds_images(field) or (pa.types.is_nested(field.type) and field.name not in USUAL_NAMES["label"])
         if not bulky and not field.name.startswith("__"):
             columns[field.name] = table[field.name].to_pylist()
     return plain_cells(columns)
@@ -133,7 +133,7 @@ def _refuse_missing_shards(files: list[File]) -> None:
             raise InputError(f"{found[0].path} comes with only {len(found)} of the files {start}*-of-{count}")
 
 
-def _holds_images(field: pa.Field) -> bool:
+def holds_images(field: pa.Field) -> bool:
     if pa.types.is_struct(field.type):
         return field.type.get_field_index("bytes") >= 0
     return bool(pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type))

@@ -23,6 +23,8 @@ class Request:
     """The classes that integer labels stand for, in files that name none."""
     for_training: bool = True
     """If not, the held-out splits need no training split beside them."""
+    by_domain: bool = False
+    """Whether to look for the images' domains."""
 
 
 class Part(NamedTuple):
@@ -91,7 +93,7 @@ def source_of(content: Content, layout: str, for_training: bool) -> Source:
     if "validation" in splits and "test" not in splits:
         splits["test"] = splits.pop("validation")
     listed = [name for name in dict.fromkeys(content.order) if name in present]
-    classes = listed + sorted(present.difference(listed), key=_natural)
+    classes = listed + sorted(present.difference(listed), key=natural_order)
     return Source(classes, splits, f"{layout} ({content.columns})" if content.columns else layout, left_out)
 
 
@@ -112,6 +114,6 @@ def _by_split(parts: list[Part]) -> dict[str, list[Part]]:
     return placed
 
 
-def _natural(name: str) -> tuple[list[int | str], str]:
+def natural_order(name: str) -> tuple[list[int | str], str]:
     """Numbers sort by their value."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,100})", name))], name

@@ -18,7 +18,7 @@ class TrainedConfig(NetworkConfig):
 class FinetuneConfig(TrainedConfig):
     """The lower bound: trains on each task in turn, and does nothing against forgetting."""
 
-    scenarios = ("class", "task", "permuted", "rotated", "instance")
+    scenarios = ("class", "task", "permuted", "rotated", "instance", "domain")
     revisits = True
 
 
@@ -33,6 +33,8 @@ class JointConfig(FinetuneConfig):
 class LwfConfig(TrainedConfig):
     """Learning without forgetting: distils the old classes' outputs, on the new images."""
 
+    scenarios = ("class", "task", "domain")
+
     distillation: NonNegativeFloat = 1.0
     """λ: the weight of distillation."""
     temperature: PositiveFloat = 2.0
@@ -43,10 +45,30 @@ class LwfConfig(TrainedConfig):
 class EwcConfig(TrainedConfig):
     """Elastic weight consolidation: holds each weight in place by its Fisher information."""
 
+    scenarios = ("class", "task", "domain")
+
     stiffness: NonNegativeFloat = 1000.0
     """λ: the weight of the penalty."""
     fisher_images: PositiveInt = 512
     """Images from which a task's Fisher information is estimated."""
+
+
+@method("replay", "baselines.replay:Replay")
+class ReplayConfig(FinetuneConfig):
+    """Experience replay: keeps a random sample of all images so far, and learns some of it in every step."""
+
+    exemplars: PositiveInt = 2000
+    """Real images kept, over all classes."""
+
+
+@method("derpp", "baselines.derpp:Derpp")
+class DerppConfig(ReplayConfig):
+    """DER++: replays a random sample of the images, with their labels and with the logits that they once had."""
+
+    alpha: NonNegativeFloat = 0.1
+    """α: weight of the squared error of the old logits."""
+    beta: NonNegativeFloat = 1.0
+    """β: weight of the old labels."""
 
 
 class PrototypeConfig(NetworkConfig):
@@ -147,6 +169,7 @@ class FetrilConfig(FrozenConfig):
 
 
 class StatisticsConfig(FrozenConfig):
+    scenarios = ("class", "task", "domain")
     revisits = adds_up = True
 
 

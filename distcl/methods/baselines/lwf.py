@@ -18,7 +18,7 @@ class LwfLesson(Lesson[LwfConfig]):
         if self.teacher is None:
             return loss
         targets = self.teacher(images).float()
-        for classes in self.tasks:
+        for classes in filter(None, self.tasks):  # a domain may have brought none
             head = slice(classes.start, classes.stop)
             distilled = distillation(logits[:, head], targets[:, head], self.method.temperature)
             loss = loss + self.method.distillation * distilled

@@ -64,6 +64,8 @@ class Cleas(Method[CleasConfig]):
         rollouts = self.pool.host(Rollouts, work.key, shared, self.inputs, task.train)
 
         def reward(first: int, actions: np.ndarray) -> list[float]:
+            if work.skips("candidates"):
+                return [UNUSABLE] * len(actions)
             # The controller is keyed, so a resumed search asks the same questions and finds the answers here.
             rewards = work.load(f"rewards {first}", list[float])
             if rewards is None:

@@ -60,6 +60,8 @@ class Search(ABC, Generic[SnapshotT, SelectionT]):
             current = replace(current, selections=[*current.selections, selection])
             self.work.save("evolution", current)
             self.work.progress("generations", generation + 1, self.generations)
+            if self.work.skips("generations"):
+                break
         self._compare_copies()
         return self.population.call(Population.best).result()
 

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distcl.common.plugins import import_own
 from distcl.common.randomness import seeded
 from distcl.data.inputs import Shape
 from distcl.models.backbones import Architecture
@@ -69,6 +68,7 @@ class Footprint:
     def __init__(self, build: Callable[[], nn.Module], shape: Shape) -> None:
         self.shape, self.weights = shape, 0
         self._network: nn.Module = nn.Identity()
+        self._output: list[int] | None = None
         try:
             with seeded(), warnings.catch_warnings(action="ignore"), torch.device("meta"):
                 self._network = build()
@@ -78,10 +78,7 @@ class Footprint:
 
     @staticmethod
     def of(architecture: Architecture) -> "Footprint":
-        # Imports come first, or a module's own tensors would be made on the meta device.
-        if ":" in architecture.backbone:
-            import_own(architecture.backbone)
-        if architecture.trunk:
+        if architecture.trunk:  # first, or its own tensors would be made on the meta device
             importlib.import_module("timm")
         return Footprint(architecture.build, architecture.inputs.shape)
 
@@ -94,6 +91,11 @@ class Footprint:
     def multiply_adds(self) -> int:
         """For one image."""
         return sum(outputs * fan_in for outputs, fan_in in self._layers)
+
+    @property
+    def output(self) -> list[int] | None:
+        """Its shape for one image, if that can be measured."""
+        return self._output if self._layers else None
 
     @cached_property
     def _layers(self) -> list[tuple[int, int]]:
@@ -113,7 +115,7 @@ class Footprint:
                     hooks.enter_context(layer.register_forward_hook(note))
             tensors = [*network.named_parameters(), *network.named_buffers()]
             blank = {name: torch.empty(tensor.shape, dtype=tensor.dtype) for name, tensor in tensors}
-            torch.func.functional_call(network, blank, torch.empty(0, *self.shape))
+            self._output = list(torch.func.functional_call(network, blank, torch.empty(0, *self.shape)).shape[1:])
         return sizes
 
 

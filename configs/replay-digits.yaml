@@ -1,0 +1,6 @@
+# Experience replay on the bundled digits, offline
+data: {source: digits}
+method:
+  name: replay
+  train: {epochs: 10, batch_size: 32}
+  exemplars: 100
