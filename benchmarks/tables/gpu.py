@@ -12,7 +12,7 @@ def gpu_accuracy():
     rows = [
         [f"`{method}`", figure(f"gpu/{name}", "final_accuracy"), figure(name, "final_accuracy")]
         for method, name in sorted(names.items())
-        if method not in ("dsal", "lda", "ranpac")  # these have not run on a GPU as they now are
+        if method not in ("dsal", "lda", "ranpac", "replay", "derpp")  # they have not run on a GPU as they are
     ]
     return markdown_table(["Method", "GPU, one seed", "CPU"], rows)
 
