@@ -19,6 +19,7 @@ from distcl.data.frames import Frame
 from distcl.data.split import Split
 from distcl.engine import recorder
 from distcl.models.embedder import Embedder
+from distcl.models.products import FastAttention
 from distcl.store.serialisation import arrays_in
 from tests.helpers import digits, encoded, run, state_of, tiny, update, weights, write_folders
 
@@ -253,6 +254,14 @@ def test_a_large_jpeg_is_decoded_at_a_smaller_scale_to_the_same_pixels(orientati
     monkeypatch.setattr(Frame, "_fitted", lambda self, image: sizes.append(min(image.size)) or fitted(self, image))
     reduced, whole = frame.decode(content, ""), frame.decode(Image.open(io.BytesIO(content)), "")
     assert sizes == [263, 2100] and np.abs(reduced.pixels.astype(int) - whole.pixels).mean() < 1.5
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 2.0}, {"is_causal": True}, {"attn_mask": torch.eye(5)}])
+def test_the_faster_attention_is_torch_s(options):
+    given = torch.randn(3, 2, 4, 5, 8, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.scaled_dot_product_attention(*given, **options)
+    with FastAttention():
+        torch.testing.assert_close(torch.nn.functional.scaled_dot_product_attention(*given, **options), expected)
 
 
 def test_features_in_bfloat16_are_close_to_those_in_float32(first, monkeypatch):

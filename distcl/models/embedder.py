@@ -1,14 +1,16 @@
 """A frozen trunk, whose features stand for the images."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import torch
 from torch import nn
 
-from distcl.common.torch_settings import has_bfloat16
+from distcl.common.torch_settings import bfloat16_if, has_bfloat16
 from distcl.data.split import Split
 from distcl.models.backbones import Standardise, trunk_module
 from distcl.models.classifier import infer, place
-from distcl.models.products import FastLinearLayers
+from distcl.models.products import FastAttention, FastLinearLayers
 from distcl.models.trunk import Trunk
 
 
@@ -28,5 +30,12 @@ class Embedder:
                 layer.bfloat16()  # once, where autocast would do it in every call
 
     def embed(self, images: Split) -> np.ndarray:
-        with torch.autocast(self.device.type, torch.bfloat16) if self.half else FastLinearLayers():
+        with bfloat16_if(self.half, self.device), self._fastest_kernels():
             return infer(self.network, images.images, self.device).float().cpu().numpy()
+
+    def _fastest_kernels(self) -> AbstractContextManager[object]:
+        if not self.half:
+            return FastLinearLayers()
+        if self.device.type == "cpu" and not torch.cpu.get_capabilities().get("amx_bf16"):
+            return FastAttention()
+        return nullcontext()

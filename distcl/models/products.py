@@ -27,5 +27,27 @@ class FastLinearLayers(TorchFunctionMode):
         return linear(*args) if function is F.linear and not kwargs else function(*args, **(kwargs or {}))
 
 
+def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Of [N, heads, tokens, D], one image at a time, so that its scores stay in the cache."""
+    scale = queries.shape[-1] ** -0.5
+    return torch.stack([(scale * q @ k.mT).softmax(-1) @ v for q, k, v in zip(queries, keys, values)])
+
+
+class FastAttention(TorchFunctionMode):
+    """For bfloat16 on a CPU without AMX, where torch's own attention runs at under half of `attention`'s rate."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if function is F.scaled_dot_product_attention and _is_plain(args, options):
+            return attention(*args)
+        return function(*args, **options)
+
+
+def _is_plain(tensors: tuple[Tensor, ...], options: dict[str, object]) -> bool:
+    """Self-attention with no mask, dropout or scale of its own."""
+    has_options = any(isinstance(option, Tensor) or option for option in options.values())
+    return len(tensors) == 3 and tensors[0].shape == tensors[1].shape and not has_options
+
+
 full_precision_convolutions = cudnn_flag("allow_tf32", False)
 """A decorator. By default cuDNN rounds a convolution's operands to 11 bits, in which a small mutation is lost."""
