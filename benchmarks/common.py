@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 
+from distcl.common.torch_settings import has_bfloat16
+
 RESULTS = Path(__file__).parent / "results" / ("gpu" if torch.cuda.is_available() else "")
 RUNS = Path(os.environ.get("DISTCL_RUNS", Path(__file__).parent.parent / "runs" / "benchmarks"))
 
@@ -25,6 +27,11 @@ def machine():
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}"
+
+
+def by_precision(name):
+    """For a result that a CPU with bfloat16 changes so much that it is kept apart."""
+    return f"{name}-bfloat16" if has_bfloat16(torch.device("cpu")) else name
 
 
 def load(name):

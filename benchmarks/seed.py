@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from benchmarks.accuracy import run_seed
-from benchmarks.common import RUNS, in_turns, publish, seconds
+from benchmarks.common import RUNS, by_precision, in_turns, publish, seconds
 from distcl.data.frames import Frame
 from distcl.data.images import decode_all
 from distcl.data.scenarios import Plan
@@ -142,7 +142,8 @@ def main():
     torch.manual_seed(0)
     torch.set_num_threads(2)
     figures = {"scoring": scoring(), "ours": our_protocol(), "plain": plain_protocol()}
-    publish("speed/seed", figures | {"times_plain": figures["plain"]["seconds"] / figures["ours"]["seconds"]})
+    figures["times_plain"] = figures["plain"]["seconds"] / figures["ours"]["seconds"]
+    publish(by_precision("speed/seed"), figures)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 import json
 
-from benchmarks.common import RUNS, distcl_seconds, publish
+from benchmarks.common import RUNS, distcl_seconds, load, publish
 
-PROTOCOL = ["compare/derpp", "data.source=fashion-mnist", "scenario.tasks=10", "method.train.epochs=1"]
+PROTOCOL = ["compare/derpp", "scenario.tasks=10", "method.train.epochs=1"]
+DATA_SETS = ("fashion-mnist", "cifar100")
 GRID = {"method.train.lr": (3e-4, 3e-3, 3e-2), "method.alpha": (0.01, 0.1, 1.0), "method.beta": (0.3, 1.0, 3.0)}
 TRIALS = 14
 
@@ -16,7 +17,15 @@ def sweep(name, *arguments):
     return {"seconds": seconds, "finished": len(summaries), "best_validation_accuracy": best}
 
 
+def measure(data):
+    source = f"data.source={data}"
+    distcl_seconds("run", *PROTOCOL, source, "--dry-run")  # so that neither side fills the cache of pixels
+    grid = sweep("grid", source, *(f"{key}={','.join(map(str, values))}" for key, values in GRID.items()))
+    ranges = (f"{key}={low}..{high}" for key, (low, _, high) in GRID.items())
+    tuned = sweep("tuned", source, *ranges, "--trials", TRIALS)
+    return {"grid": grid | {"runs": 27}, "tuned": tuned | {"runs": TRIALS}}
+
+
 if __name__ == "__main__":
-    grid = sweep("grid", *(f"{key}={','.join(map(str, values))}" for key, values in GRID.items()))
-    tuned = sweep("tuned", *(f"{key}={low}..{high}" for key, (low, _, high) in GRID.items()), "--trials", TRIALS)
-    publish("speed/tuning", {"grid": grid | {"runs": 27}, "tuned": tuned | {"runs": TRIALS}})
+    for data in [each for each in DATA_SETS if each not in load("speed/tuning")]:
+        publish("speed/tuning", load("speed/tuning") | {data: measure(data)})

@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import tempfile
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -46,13 +47,19 @@ def check_method(method: type | str, overrides: Overrides = ()) -> None:
             title = check.__name__.replace("_", " ")
             try:
                 check(suite)
-            except AssertionError as error:
-                failures.append(f"{title}: {error}")
+            except Exception as error:
+                is_verdict = isinstance(error, AssertionError)
+                failures.append(f"{title}: {error if is_verdict else _last_frame(error)}")
                 print(f"FAILED  {title}")
             else:
                 print(f"passed  {title}")
     if failures:
         raise AssertionError("\n".join(failures))
+
+
+def _last_frame(error: Exception) -> str:
+    """The error, and the line that raised it."""
+    return "".join(["it raised\n", *traceback.format_exception(error, limit=-1)[-2:]]).rstrip()
 
 
 class Suite:

@@ -170,6 +170,16 @@ def test_each_check_can_fail(check, tmp_path):
         check(testing.Suite({"method": {"name": Careless}}, (), tmp_path))
 
 
+def test_a_check_that_raises_is_named_and_the_others_go_on(monkeypatch, capsys):
+    def it_raises(suite):
+        raise KeyError("means")
+
+    monkeypatch.setattr(testing, "CHECKS", [it_raises, repr])
+    with pytest.raises(AssertionError, match=r"(?s)it raises: .*in it_raises.*KeyError: 'means'"):
+        distcl.check_method(Careless)
+    assert capsys.readouterr().out.splitlines() == ["FAILED  it raises", "passed  repr"]
+
+
 @every_method
 def test_a_name_alone_is_a_config_and_there_is_a_digits_preset(method):
     assert distcl.settings.config.load_config({"method": {"name": method}}).data.source == "digits"

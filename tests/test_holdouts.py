@@ -25,16 +25,16 @@ def sides(found):
 
 def test_the_shares_are_met():
     digests = np.random.default_rng(0).integers(0, 2**63, 20_000).astype(np.uint64)
-    found, _ = holdouts.by_content(digests, holdouts.Shares(0.3, 0.2), 0, 1)
+    found, _ = holdouts.by_content(digests, holdouts.Shares(0.3, 0.2), 1)
     assert sorted(np.concatenate(found)) == list(range(20_000))
     np.testing.assert_allclose([len(rows) / 20_000 for rows in found], [0.56, 0.14, 0.3], atol=0.01)
 
 
-def test_a_side_depends_on_the_seed_and_on_nothing_else_in_the_data(tmp_path):
+def test_a_side_depends_on_neither_the_seed_nor_the_other_images(tmp_path):
     whole = saved(tmp_path / "whole.npz", NOISE, LABELS)
     part = saved(tmp_path / "part.npz", NOISE[:100][::-1], LABELS[:100] + 5)
     assert sides(scenario(part)) < sides(scenario(whole))
-    assert len(sides(scenario(whole, seed=1)) - sides(scenario(whole))) > 50
+    assert sides(scenario(whole, seed=1)) == sides(scenario(whole))
 
 
 def test_copies_share_a_side_so_noise_cannot_be_learned(tmp_path):
@@ -57,7 +57,7 @@ def test_a_class_learns_from_each_update_and_never_holds_out_what_it_has_learned
     learned, limit = set(), 1
     for images, test, validation in updates:
         digests = np.array(images, np.uint64)
-        found, limit = holdouts.by_content(digests, holdouts.Shares(test, validation), 0, limit)
+        found, limit = holdouts.by_content(digests, holdouts.Shares(test, validation), limit)
         learned |= {*digests[found.train]}
         assert len(found.train) and not learned & {*digests[found.test], *digests[found.validation]}
 

@@ -13,7 +13,7 @@ from distcl.data.formats.published import DOMAINS
 from distcl.data.sources import open_source
 from distcl.settings import DataConfig, registered_methods
 from distcl.settings.config import load_config
-from tests.helpers import digits, run, tiny, update, weights, write_folders
+from tests.helpers import digits, run, scenario, tiny, update, weights, write_folders
 
 STYLES = {"ink": lambda x: x, "negative": lambda x: 255 - x, "turned": lambda x: x.transpose(0, 2, 1).copy()}
 
@@ -92,6 +92,23 @@ def test_every_way_to_give_domains_gives_the_same_model(domains, tmp_path):
     config = tiny("finetune", "digits") | {"scenario": {"kind": "domain"}}
     runs = [distcl.run(config, each, out=tmp_path / str(n), progress=False) for n, each in enumerate(changes)]
     assert len({each.summary["model_hash"] for each in runs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "odd", "message"),
+    [
+        (["file", "label", "domain"], "Ink", "nearly the same name"),
+        (["file", "label", "domain"], "NA", "may stand for a missing one"),
+        (["file", "domain"], "ink", "has no labels"),
+    ],
+)
+def test_a_slip_in_a_table_of_domains_is_refused(columns, odd, message, domains, tmp_path):
+    rows = [{"file": path, "label": path.parts[-2], "domain": path.parts[-3]} for path in domains.rglob("*.png")]
+    rows[0]["domain"] = odd
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([columns, *([row[name] for name in columns] for row in rows)])
+    with pytest.raises(distcl.InputError, match=message):
+        run(tiny("finetune", tmp_path / "a.csv"), tmp_path / "run", "scenario.kind=domain")
 
 
 def saved(path, shade=0):
@@ -186,6 +203,14 @@ def test_a_published_data_set_is_read_as_it_unpacks(unpack, tmp_path, monkeypatc
     result = run(tiny("lda", name), tmp_path / "run", "scenario.tasks=1", "data.validation=0")
     assert (result.summary["classes"], result.summary["test_images"]) == (classes, tested)
     assert sum(distcl.info(result)["classes"].values()) == learned
+
+
+def test_a_data_set_with_no_test_split_gets_one_for_all_seeds(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTCL_DATA", str(tmp_path))
+    write_folders(tmp_path / "imagenet-r", *digits(2))
+    first, second = (scenario("imagenet-r", seed=seed) for seed in (0, 1))
+    assert np.array_equal(first.test[0].images, second.test[0].images)
+    assert not np.array_equal(first.validation[0].images, second.validation[0].images)
 
 
 def test_a_data_set_that_is_not_whole_is_refused(tmp_path, monkeypatch):

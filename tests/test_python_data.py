@@ -14,8 +14,11 @@ from torchvision.datasets import ImageFolder
 
 import distcl
 from distcl.common.plugins import GIVEN
+from distcl.data.formats import Request
+from distcl.data.formats.objects import read_object
 from distcl.methods.baselines.lwf import Lwf
 from distcl.runtime import connect
+from distcl.settings import DataConfig
 from tests.helpers import digits, run, tiny, update, write_folders
 
 IMAGES, LABELS = digits()
@@ -80,6 +83,29 @@ def test_splits_and_class_names_are_kept(tmp_path):
     assert distcl.evaluate(result, whole.filter(lambda row: row["digit"] == 5))["per_class"].keys() == {"a"}
 
 
+def test_names_pass_through_torch_s_own_wrappers_alone(tmp_path):
+    class Renumbered(Dataset):
+        def __init__(self, dataset):
+            self.dataset = dataset
+
+        def __iter__(self):
+            return ((image, 1 - label) for image, label in self.dataset)
+
+    names = np.array([*"abcdef"])[LABELS]
+    first, second = (
+        ImageFolder(write_folders(tmp_path / str(pair), IMAGES[pair == LABELS // 2], names[pair == LABELS // 2]))
+        for pair in (0, 1)
+    )
+
+    def classes(data):
+        return read_object(data, Request(DataConfig())).classes
+
+    assert classes(first + second) == [*"abcd"] and classes(Subset(first + first, range(90))) == [*"ab"]
+    assert classes(Renumbered(first)) == ["0", "1"]
+    with pytest.raises(distcl.InputError, match="take a Subset of each"):
+        classes(Subset(first + second, range(90)))
+
+
 def test_large_pil_images_give_what_their_files_do(tmp_path):
     large = [np.asarray(Image.fromarray(each).resize((150, 140))) for each in IMAGES[::6]]
     folder = write_folders(tmp_path / "data", large, LABELS[::6])
@@ -116,6 +142,9 @@ def test_a_run_resumes_only_with_the_same_data(reference, tmp_path):
         ({"images": IMAGES, "labels": LABELS}, "has the keys"),
         ([], "has no images"),
         (3, "of type int"),
+        ((IMAGES, None), "not of images and their labels"),
+        (((IMAGES, LABELS), (IMAGES, LABELS)), "several splits"),
+        (hugging_face().with_transform(dict), "has a transform"),
     ],
 )
 def test_data_of_another_kind_is_refused(given, message, tmp_path):
@@ -133,8 +162,13 @@ def test_predict_tells_batches_pairs_and_labels_apart(folder, reference):
         TENSORS[:4].numpy(),
         (files[:2], files),
         (files, [*"abc"]),
+        (IMAGES[:6], LABELS[:6], [*"aaabbb"]),
+        {"test": (IMAGES[:7], LABELS[:7])},
+        list(zip(IMAGES[:8], LABELS)),
     ]
-    assert [len(model.predict(each)) for each in cases] == [1, 2, 3, 4, 5, 3]
+    assert [len(model.predict(each)) for each in cases] == [1, 2, 3, 4, 5, 3, 6, 7, 8]
+    with pytest.raises(distcl.InputError, match="give the images of one"):
+        model.predict({"train": IMAGES, "test": IMAGES})
 
 
 def local_backbone():
@@ -160,6 +194,21 @@ def test_classes_that_no_worker_could_import_run_on_the_workers(data, local_ray,
     GIVEN.clear()
     with pytest.raises(distcl.InputError, match="trust_code"):
         distcl.load(alone)
+
+
+def test_backbones_of_one_name_stay_apart(data, tmp_path):
+    def with_activation(kind):
+        def backbone(architecture):
+            return [nn.Flatten(), nn.Linear(64, architecture.latent), kind()]
+
+        return backbone
+
+    first = run(tiny("finetune", data, backbone=with_activation(nn.ReLU)), tmp_path / "a")
+    answers = distcl.predict(first, IMAGES)
+    second = run(tiny("finetune", data, backbone=with_activation(nn.Sigmoid)), tmp_path / "b")
+    assert distcl.predict(first, IMAGES) == answers and len(distcl.report([first, second]).rows) == 2
+    with pytest.raises(distcl.InputError, match="has no name"):
+        run(tiny("finetune", data, backbone=lambda architecture: []), tmp_path / "c")
 
 
 def test_a_backbone_of_another_size_is_named(data, tmp_path):

@@ -117,8 +117,9 @@ def test_a_latex_table_has_the_chosen_columns_and_names_and_the_best_in_bold(ref
     lines = (line.removesuffix("\\\\") for line in (tmp_path / "t.tex").read_text().splitlines() if "&" in line)
     rows = {name.strip(): [cell.strip() for cell in cells] for name, *cells in (line.split("&") for line in lines)}
     final, forgetting = (f"{100 * runs[1].summary[key]:.1f}" for key in ("final_accuracy", "forgetting"))
-    assert rows.pop("Run") == ["Final", "Forgetting"] and rows.keys() == {"Joint", "LDA, λ=0", "finetune"}
-    assert rows.pop("LDA, λ=0") == [rf"\textbf{{{final}}}", rf"\textbf{{{forgetting}}}"] and "textbf" not in str(rows)
+    assert rows.pop("Run") == ["Final", "Forgetting"] and rows.keys() == {"Joint", r"LDA, $\lambda$=0", "finetune"}
+    assert rows.pop(r"LDA, $\lambda$=0") == [rf"\textbf{{{final}}}", rf"\textbf{{{forgetting}}}"]
+    assert "textbf" not in str(rows)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,14 @@ def test_the_figure_has_a_band_over_seeds_and_no_type_3_font(data, reference, tm
         distcl.report(runs, tmp_path / name, names={"lda": "$x^$"})
     pdf, svg = (tmp_path / "a.pdf").read_bytes(), (tmp_path / "a.svg").read_text()
     assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
-    assert svg.count("fill-opacity: 0.15") == 1 and "$x^$" in svg
+    assert svg.count("fill-opacity: 0.15") == 1 and "$x^$" in svg and 'width="237.6pt"' in svg
+
+
+def test_seeds_that_draw_other_classes_share_a_row(data, tmp_path):
+    part = "scenario.classes=4", "scenario.tasks=2", "scenario.class_order=shuffled"
+    runs = [run(tiny("lda", data), tmp_path / str(seed), *part, f"seed={seed}") for seed in (0, 1)]
+    assert set(runs[0].summary["classes"]) != set(runs[1].summary["classes"])
+    assert [len(row.entries) for row in distcl.report(runs).rows] == [2]
 
 
 def test_a_large_confusion_matrix_names_its_classes():

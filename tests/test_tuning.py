@@ -26,6 +26,34 @@ def test_ranges_are_drawn_by_their_key_s_type_and_their_width():
     assert {each.latent for each in methods} == {4, 5, 6} and {len(each.widths) for each in methods} == {1, 2}
 
 
+def test_draws_stay_in_their_range_and_listed_values_as_they_are():
+    def momenta(values):
+        return {each.config.method.momentum for each in draw(["kcema-digits"], {"method.momentum": values}, 40)}
+
+    assert momenta([0.999, 0.9995, 0.9999]) == {0.999, 0.9995, 0.9999}
+    narrow = momenta("0.99..0.9999")
+    assert len(narrow) == 40 and 0.99 <= min(narrow) < max(narrow) <= 0.9999
+    assert len({each.alpha for each in drawn(["method.name=derpp", "method.alpha=0..1"], 9)}) == 9
+
+
+def test_configs_with_other_protocols_are_not_tuned_together():
+    with pytest.raises(distcl.InputError, match=r"data\.source cannot be tuned"):
+        draw(["lwf-digits", "compare/lwf"], [], 2)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        (["method.train.lr=1e30,1e31"], "has diverged"),
+        (["method.train.lr=0.1,0.01", "data.validation=0", "scenario.tasks=1"], "raise data.validation"),
+    ],
+)
+def test_no_best_trial_is_named_without_figures(grid, message, tmp_path):
+    with pytest.raises(distcl.DistclError, match=message):
+        distcl.sweep("finetune-digits", [*grid, "cluster.max_cpus=1"], trials=2, out=tmp_path, progress=False)
+    assert not (tmp_path / "best.yaml").exists()
+
+
 def test_a_small_space_is_tried_once_and_tune_s_own_ranges_serve():
     assert sorted(each.latent for each in drawn({"method.latent": tune.qrandint(8, 24, 8)}, 10)) == [8, 16, 24]
 

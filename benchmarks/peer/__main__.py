@@ -3,7 +3,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import RUNS, command_seconds, distcl_seconds, in_turns, load, publish
+from benchmarks.common import RUNS, by_precision, command_seconds, distcl_seconds, in_turns, load, publish
 from benchmarks.inputs import as_npz
 from distcl.settings.config import load_config
 
@@ -29,5 +29,6 @@ def measure(name, data, classes, changes):
     return in_turns(contenders, 1)
 
 
-for case in sys.argv[1:] or [case for case in CASES if case not in load("speed/peer")]:
-    publish("speed/peer", load("speed/peer") | {case: measure(*CASES[case])})
+RESULT = by_precision("speed/peer")
+for case in sys.argv[1:] or [case for case in CASES if case not in load(RESULT)]:
+    publish(RESULT, load(RESULT) | {case: measure(*CASES[case])})

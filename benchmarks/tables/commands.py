@@ -1,6 +1,6 @@
 """The tables of docs/speed.md about whole commands."""
 
-from benchmarks.tables.stored import stored
+from benchmarks.tables.stored import both_precisions, stored
 from distcl.reporting.wording import markdown_table
 
 
@@ -10,11 +10,13 @@ def parts(name):
 
 def peer():
     rows = []
-    for case, times in parts("speed/peer").items():
-        method, network = case.split("-")
-        ours, theirs = times["distcl"], times["avalanche"]
-        rows.append([f"`{method}`", f"`{network}`", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}"])
-    return markdown_table(["Method", "Network", "distcl, s", "Avalanche, s", "Ratio"], rows)
+    for precision, name in both_precisions("speed/peer").items():
+        for case, times in parts(name).items():
+            method, network = case.split("-")
+            ours, theirs = times["distcl"], times["avalanche"]
+            figures = f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}"
+            rows.append([precision, f"`{method}`", f"`{network}`", *figures])
+    return markdown_table(["CPU", "Method", "Network", "distcl, s", "Avalanche, s", "Ratio"], rows)
 
 
 def overheads():
@@ -66,3 +68,13 @@ def dry_runs():
         seconds = (f"{times[key]:.0f}" for key in ("dry run", "estimate", "real"))
         rows.append([f"`{preset}`", *seconds, f"{times['estimate'] / times['real']:.2f}"])
     return markdown_table(["Preset", "The dry run, s", "Its estimate, s", "The real run, s", "Ratio"], rows)
+
+
+def tuning():
+    rows = []
+    for data, sweeps in parts("speed/tuning").items():
+        for title, found in (("A grid", sweeps["grid"]), ("`--trials`", sweeps["tuned"])):
+            counts = str(found["runs"]), str(found["finished"])
+            best, seconds = f"{100 * found['best_validation_accuracy']:.1f}", f"{found['seconds']:.0f}"
+            rows.append([f"`{data}`", title, *counts, best, seconds])
+    return markdown_table(["Data", "Sweep", "Runs", "Finished", "Best validation accuracy", "Seconds"], rows)

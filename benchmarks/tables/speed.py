@@ -1,6 +1,6 @@
 """The tables of docs/speed.md."""
 
-from benchmarks.tables.stored import stored
+from benchmarks.tables.stored import both_precisions, stored
 from distcl.reporting.wording import markdown_table
 
 
@@ -30,10 +30,11 @@ def truncation_speed():
 
 
 def seed_speed():
-    found = stored("speed/seed")
+    half, found = map(stored, both_precisions("speed/seed").values())
     scoring = found["scoring"]["seconds"]
     cases = {
-        "`seed-cifar20`, start to end": (found["ours"]["seconds"], found["plain"]["seconds"]),
+        "`seed-cifar20`, start to end, on a CPU with bfloat16": (half["ours"]["seconds"], half["plain"]["seconds"]),
+        "The same on a CPU without": (found["ours"]["seconds"], found["plain"]["seconds"]),
         "Scoring 2,048 images, 5 experts × 100 classes; plain in batches of 128": (scoring["ours"], scoring["plain"]),
         "The same; plain in one batch": (scoring["ours"], scoring["plain_in_one_batch"]),
     }

@@ -14,6 +14,11 @@ def stored(name):
     return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
 
 
+def both_precisions(name):
+    """The names of a result's two files, by the CPU that each was measured on."""
+    return {"With bfloat16": f"{name}-bfloat16", "Without": name}
+
+
 def values(name, key):
     """One for each seed."""
     return [summary[key] for seed, summary in stored(name).items() if seed.startswith("seed")]

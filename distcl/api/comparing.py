@@ -8,7 +8,7 @@ from typing import Any
 from distcl.api.outcomes import Run, Sweep
 from distcl.engine import sweep_schedule, sweeps, tuning
 from distcl.engine.standing import summary_so_far
-from distcl.errors import InputError
+from distcl.errors import DivergedError, InputError
 from distcl.reporting.columns import columns_named
 from distcl.reporting.compare import Comparison, Entry
 from distcl.reporting.console import logged
@@ -50,8 +50,12 @@ def finish_sweep(
         if comparison.rows:
             folder.write("results.parquet", comparison.render(".parquet"))
             folder.write("report.html", comparison.render(".html"))
+        if judge and not comparison.rows and not failures:
+            raise DivergedError("every trial that was not stopped has diverged: try lower learning rates")
         if judge and comparison.rows:
             entry = comparison.best_by_validation().entries[0]
+            if entry.value("validation_final_accuracy") is None:
+                raise InputError(tuning.NO_VALIDATION)
             best = Run(entry.path, entry.summary)
             (member,) = (each for each in members if folder.child(each.name) == entry.path)
             folder.write("best.yaml", member.config.to_yaml().encode())

@@ -2,9 +2,9 @@
 
 import importlib.util
 import pkgutil
-import re
 import sys
 from collections.abc import Callable
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,12 @@ GIVEN: dict[str, object] = {}
 
 
 def name_of_own(code: Callable[..., object]) -> str:
-    name = f"{code.__module__}:{re.sub(r'[<>]', '', getattr(code, '__name__', type(code).__name__))}"
+    """`module:name`. Another of that name, as from a cell run again, gets `#2`, so that earlier runs keep theirs."""
+    if not getattr(code, "__name__", "").isidentifier():
+        raise InputError(f"{code!r:.80} has no name by which a stored run could find it: wrap it in a `def` or a class")
+    plain = f"{code.__module__}:{code.__name__}"
+    names = chain([plain], (f"{plain}#{number}" for number in count(2)))
+    name = next(name for name in names if GIVEN.get(name, code) is code)
     GIVEN[name] = code
     return name
 
@@ -27,7 +32,7 @@ def import_own(name: str) -> Any:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name.partition("#")[0])
     except (ImportError, AttributeError, ValueError) as error:
         hint = ". Define it again, in the program or notebook that opens the run" * name.startswith("__main__:")
         raise InputError(f"cannot import {name}: {error}{hint}") from None

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distcl.data.classes import near_names
 from distcl.data.formats import Source
 from distcl.data.formats.readings import natural_order
+from distcl.data.formats.spreadsheets import MISSING
 from distcl.errors import InputError, suggest
 from distcl.settings import DataConfig, ScenarioConfig
 
@@ -37,7 +39,19 @@ def domains_of(source: Source, data: DataConfig, config: ScenarioConfig) -> list
             raise InputError(f"scenario.domains: no domain is named '{name}'; {suggest(name, present)}")
         if config.kind == "domain" and config.domains.count(name) > 1:
             raise InputError(f"scenario.domains: '{name}' is listed twice")
+    _refuse_slips(present, listed=config.domains)
     return config.domains or present
+
+
+def _refuse_slips(domains: list[str], listed: list[str]) -> None:
+    """Each would become a task of its own."""
+    slips = [f"{pair} have nearly the same name" for pair in near_names(listed, domains, listed)]
+    slips += [f"'{name}' may stand for a missing one" for name in domains if name in MISSING and not listed]
+    if slips:
+        raise InputError(
+            f"among the domains, {'; '.join(slips[:10])}. Correct that or, if it is meant, list the domains in "
+            "scenario.domains"
+        )
 
 
 def by_first_domain(classes: list[str], domains: list[str], source: Source) -> list[str]:

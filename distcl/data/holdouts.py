@@ -22,13 +22,13 @@ class Sides(NamedTuple):
     test: np.ndarray
 
 
-def by_content(digests: np.ndarray, shares: Shares, seed: int, limit: float) -> tuple[Sides, float]:
-    """An image's content and the seed give it a draw from 0 to 1, and the low draws are held out.
+def by_content(digests: np.ndarray, shares: Shares, limit: float) -> tuple[Sides, float]:
+    """An image's content gives it a draw from 0 to 1, and the low draws are held out.
 
-    So copies of an image share a side, in this run and in its updates. No image that the class has ever learned has
-    a draw below `limit`, and only such draws are held out. The class's next limit is returned with the sides.
+    So copies of an image share a side, in this run, in its updates and for every seed. No image that the class has
+    ever learned has a draw below `limit`, and only such draws are held out. Its next limit is returned with the sides.
     """
-    draws = np.array([seed_of(seed, "hold-out", digest) / 2**63 for digest in digests.tolist()])
+    draws = np.array([seed_of(0, "hold-out", digest) / 2**63 for digest in digests.tolist()])
     held_out = shares.test + shares.validation * (1 - shares.test)
     limit = min(limit, held_out, float(draws.max()) if len(draws) else limit)  # a class always learns something
     test = draws < min(shares.test, limit)
@@ -37,11 +37,11 @@ def by_content(digests: np.ndarray, shares: Shares, seed: int, limit: float) -> 
     return Sides(*(order[side[order]] for side in sides)), limit
 
 
-def by_position(count: int, shares: Shares, seed: int, name: str) -> Sides:
-    """Exact shares, for a named data set, whose rows never change. The draw depends on the seed and the class alone."""
+def by_position(count: int, shares: Shares, seed: int, test_seed: int, name: str) -> Sides:
+    """Exact shares, for a named data set, whose rows never change. The draw depends on a seed and the class alone."""
     train, held_out = np.arange(count), {}
-    for purpose in ("test", "validation"):
+    for purpose, own_seed in (("test", test_seed), ("validation", seed)):
         size = math.ceil(shares.test * len(train)) if purpose == "test" else round(shares.validation * len(train))
-        shuffled, size = numpy_rng(seed, purpose, name).permutation(train), min(size, len(train) - 1)
+        shuffled, size = numpy_rng(own_seed, purpose, name).permutation(train), min(size, len(train) - 1)
         train, held_out[purpose] = np.sort(shuffled[size:]), np.sort(shuffled[:size])
     return Sides(train, **held_out)

@@ -25,7 +25,7 @@ from distcl.data.listing import describe
 from distcl.data.sources import open_source
 from distcl.data.split import Split, Task
 from distcl.errors import InputError, some_of
-from distcl.settings import DataConfig, ScenarioConfig
+from distcl.settings import ARCHIVES, DataConfig, ScenarioConfig
 
 log = logging.getLogger(__name__)
 
@@ -224,12 +224,13 @@ class Plan:
         """A portion's images for training, validation and test, and its next limit."""
         pool, shares = given["train"], self.shares
         if by_content:
-            rows, limit = holdouts.by_content(pool.digests, shares, self.seed, limit)
+            rows, limit = holdouts.by_content(pool.digests, shares, limit)
             given = {split: images.take(np.argsort(images.digests, kind="stable")) for split, images in given.items()}
         else:
             if self.data.learn_held_out and not limit:  # an earlier run has learned them
                 shares = holdouts.Shares(0, 0)
-            rows = holdouts.by_position(len(pool.values), shares, self.seed, self._name(portion))
+            test_seed = 0 if self.data.source in ARCHIVES else self.seed  # one test split serves all seeds
+            rows = holdouts.by_position(len(pool.values), shares, self.seed, test_seed, self._name(portion))
             limit = limit if self.data.named else 0.0
         held_out = [given.get(split) or pool.take(getattr(rows, split)) for split in ("validation", "test")]
         return [pool.take(rows.train), *held_out], 0.0 if self.data.learn_held_out else limit

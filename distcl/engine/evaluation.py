@@ -111,6 +111,8 @@ class Evaluator:
             overall = accuracy(*tallies)
             if overall is not None:
                 work.record(split, "accuracy", overall)
+            elif (at_hand := accuracy_at_hand(tallies)) is not None:
+                work.record(split, "accuracy on the new data", at_hand)
             shown.append(percent(accuracy_at_hand(tallies)))
         covered = "on the new data" if self.inherited else "so far"
         log.info("task %d: accuracy %s is %s (test), %s (validation)", work.task, covered, *shown)

@@ -1,6 +1,7 @@
 """A tuned sweep: its trials are drawn at the start, and the poor ones are stopped between tasks."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +11,17 @@ from pydantic import TypeAdapter, ValidationError
 from distcl.common.plugins import require
 from distcl.engine import sweeps
 from distcl.errors import InputError
-from distcl.settings.config import load_config
+from distcl.settings.config import Config, load_config
+from distcl.settings.objects import with_code_named
 from distcl.settings.parsing import flatten
 from distcl.store.folder import Folder, Location
 
-PROTOCOL_KEYS = ("seed", "scenario.", "data.source", "data.test", "data.validation")
-"""Trials that differed in these would be judged on different images."""
+TUNABLE_DATA_KEYS = {"image_size", "fit", "channels", "pixel_range", "learn_held_out"}
+"""Trials that differed in any other would be judged on different images."""
 DRAWS_A_TRIAL = 20
 """A small space has fewer distinct trials than were asked for."""
 HISTORY = "trials.json"
+NO_VALIDATION = "tuning judges by validation images, and there are none: raise data.validation"
 
 
 class Verdict(NamedTuple):
@@ -36,37 +39,59 @@ def draw(configs: Sequence[Location], grid: sweeps.Grid, trials: int) -> list[sw
     require("tune", "pandas", "tensorboardX")
     sources, choices = sweeps.sources_of(configs), sweeps.choices_of(grid)
     varied = [key for key, values in choices.items() if len(values) > 1 or sweeps.is_range(values[0])]
-    for key in varied:
-        if key.startswith(PROTOCOL_KEYS):
-            raise InputError(f"{key} cannot be tuned, since all trials must be judged alike: sweep it without --trials")
     if len(sources) == 1 and not varied:
         raise InputError("--trials needs something to tune, such as method.train.lr=1e-4..1e-2")
-    return sweeps.members_for(_combinations(sources, choices, varied, trials), varied, most=trials)
+    members = sweeps.members_for(_combinations(sources, choices, trials), varied, most=trials)
+    _refuse_different_protocols([member.config for member in members])
+    return members
+
+
+def _refuse_different_protocols(configs: list[Config]) -> None:
+    first, *others = (
+        dict(flatten(each.model_dump(include={"seed", "data", "scenario"}, exclude={"data": TUNABLE_DATA_KEYS})))
+        for each in configs
+    )
+    for key, value in first.items():
+        if any(other[key] != value for other in others):
+            raise InputError(f"{key} cannot be tuned, since all trials must be judged alike: sweep it without --trials")
 
 
 def _combinations(
-    sources: list[str], choices: dict[str, list[Any]], varied: list[str], trials: int
+    sources: list[str], choices: dict[str, list[Any]], trials: int
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     from distcl.runtime import tune
 
-    fixed = {key: values[0] for key, values in choices.items() if key not in varied}
-    config = load_config(sources[0], fixed)
-    usual, rng = dict(flatten(config.model_dump())), np.random.default_rng(config.seed)
-
-    def value_of(key: str) -> Any:
-        value = tune.one_of(choices[key]).sample(random_state=rng)
-        if ends := sweeps.ends_of(value):
-            if ends[0] >= ends[1]:
-                raise InputError(f"{key}: the range {value} must go from the lower end to the higher")
-            whole = not isinstance(usual.get(key), float) and all(end.is_integer() for end in ends)
-            value = tune.between(*ends, whole)
-        if isinstance(value, tune.Domain):
-            value = value.sample(random_state=rng)
-        return float(f"{value:.3g}") if isinstance(value, float) else value
-
+    rng = np.random.default_rng(0)
     for _ in range(DRAWS_A_TRIAL * trials):
         source = tune.one_of(sources).sample(random_state=rng)
-        yield source, {key: value_of(key) if key in varied else fixed[key] for key in choices}
+        changes = {key: tune.one_of(values).sample(random_state=rng) for key, values in choices.items()}
+        settled = {key: value for key, value in changes.items() if not sweeps.is_range(value)}
+        for key, value in changes.items():
+            if ends := sweeps.ends_of(value):
+                low, high = ends
+                if low >= high:
+                    raise InputError(f"{key}: the range {value} must go from the lower end to the higher")
+                whole = low.is_integer() and high.is_integer() and not _accepts(source, settled | {key: low + 0.5})
+                drawn = tune.between(low, high, whole).sample(random_state=rng)
+                changes[key] = drawn if whole else _rounded(drawn, low, high)
+            elif isinstance(value, tune.Domain):
+                drawn = value.sample(random_state=rng)
+                changes[key] = drawn.item() if isinstance(drawn, np.generic) else drawn
+        yield source, changes
+
+
+def _accepts(source: str, changes: dict[str, Any]) -> bool:
+    try:
+        load_config(source, with_code_named(changes))
+    except InputError:
+        return False
+    return True
+
+
+def _rounded(value: float, low: float, high: float) -> float:
+    """For a short name: three digits beyond those that the range's ends share."""
+    shared = max(0, math.floor(math.log10(max(abs(low), abs(high)) / (high - low))))
+    return min(high, max(low, float(f"{value:.{3 + shared}g}")))
 
 
 class Judge:
@@ -82,7 +107,7 @@ class Judge:
 
     def goes_on(self, trial: str, tasks: int, accuracy: float | None) -> bool:
         if accuracy is None:
-            raise InputError("tuning judges by validation images, and there are none: raise data.validation")
+            raise InputError(NO_VALIDATION)
         self._note(Verdict(trial, tasks, accuracy, self._stopping.goes_on(trial, tasks, accuracy)))
         return self.verdicts[-1].goes_on
 

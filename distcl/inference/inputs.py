@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Number
 from pathlib import Path
 from typing import IO, cast
@@ -28,7 +28,11 @@ def pictures_in(inputs: Input | Iterable[Input]) -> Iterator[Picture]:
         yield from _arrays(inputs)
     elif isinstance(inputs, Dataset) or is_hugging_face(inputs):
         yield from images_of(inputs)
-    elif isinstance(inputs, tuple) and len(inputs) == 2 and _are_labels(inputs[1]):
+    elif isinstance(inputs, Mapping):
+        if len(inputs) != 1:
+            raise InputError(f"the data has the keys {list(inputs)}: give the images of one, as in data['test']")
+        yield from pictures_in(*inputs.values())
+    elif isinstance(inputs, tuple) and len(inputs) in (2, 3) and all(map(_are_labels, inputs[1:])):
         yield from pictures_in(inputs[0])
     elif hasattr(inputs, "read"):
         stream = cast(IO[bytes], inputs)
@@ -54,7 +58,9 @@ def _arrays(values: np.ndarray | torch.Tensor) -> Iterator[Picture]:
 
 
 def _are_labels(values: object) -> bool:
-    """Whether they are single numbers or names. Names of files that exist are more images."""
+    """Whether they are single numbers or names, or one number. Names of files that exist are more images."""
+    if _is_number(values):
+        return True
     if isinstance(values, str | bytes) or not isinstance(values, Collection) or getattr(values, "ndim", 1) != 1:
         return False
     return all(

@@ -8,6 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from distcl.errors import InputError, suggest
@@ -42,6 +43,9 @@ class Entry:
     def protocol(self) -> tuple[Any, ...]:
         """The config alone does not tell: a folder's content can change, and an update names only its last data."""
         facts = sorted(self.summary["classes"]), self.summary["data_hash"], self.summary["inherited_tasks"]
+        takes_a_part = self.config["scenario.classes"] or self.config["scenario.domains"]
+        if takes_a_part and self.config["scenario.class_order"] == "shuffled":  # each seed takes another
+            facts = [], None, self.summary["inherited_tasks"]
         progress = len(self.summary["accuracy_matrix"]), "unfinished" in self.summary
         return self.settings("data", "scenario"), facts, progress
 
@@ -103,9 +107,10 @@ class Comparison:
         protocols = _grouped(sorted(entries, key=lambda entry: "unfinished" in entry.summary), Entry.protocol)
         self.tables: dict[str, list[Row]] = {}
         """By their protocol's description; the best final accuracy comes first."""
+        sources = {entry.config["data.source"] for entry in entries}
         for alike in protocols:
             first = alike[0]
-            title = f"{first.config['data.source']}: {wording.protocol(first.summary)}"
+            title = f"{_short_name(first.config['data.source'], sources)}: {wording.protocol(first.summary)}"
             rivals = [group[0] for group in protocols if group[0].config["data.source"] == first.config["data.source"]]
             title = "; ".join([title, *_differences(first, rivals, "data", "scenario")])
             if title in self.tables:
@@ -232,6 +237,12 @@ class Comparison:
         """Whether the records have this key: all do, unless some columns were chosen."""
         chosen = ["protocol", "run", *(column.key for column in self.columns)]
         return self.columns == list(COLUMNS.values()) or key.removesuffix("_std") in chosen
+
+
+def _short_name(source: str, all_sources: set[str]) -> str:
+    """A path's last part, unless another ends the same."""
+    name = PurePath(source).name
+    return name if sum(PurePath(each).name == name for each in all_sources) == 1 else source
 
 
 def _old_and_new(text: str, labels: list[str]) -> tuple[str, str]:

@@ -1,11 +1,19 @@
 """A table for a paper. It needs the booktabs and graphicx packages."""
 
+import html
 from collections.abc import Collection
 
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
+GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+"""pdfLaTeX has these in formulas only, under the names that HTML has for them."""
 ESCAPES = str.maketrans(
-    LATEX_ESCAPE_RULES | {"±": r"$\pm$", "–": "--", "[": "{[}", "*": "{*}", "|": r"\textbar{}", "\n": " "}
+    LATEX_ESCAPE_RULES
+    | {"±": r"$\pm$", "–": "--", "[": "{[}", "*": "{*}", "|": r"\textbar{}", "\n": " "}
+    | {html.unescape(f"&{name};"): rf"$\{name}$" for name in GREEK.split()}
 )
 WIDEST = 80
 """Characters in a row. A wider table is shrunk to the line."""

@@ -38,6 +38,8 @@ PAPER_STYLE = {
 CURVE_AXES = ("tasks learned", "accuracy on all seen, %")
 MARKERS = "osD^vPX"
 MOST_NAMES, LONGEST_NAME = 100, 24
+COLUMN_INCHES, PAPER_LINE = 3.3, 50
+"""The width of a paper's column, and the characters that fit in it."""
 
 Curves = dict[str, list[list[float | None]]]
 """For each label, each seed's accuracy after every task."""
@@ -77,18 +79,31 @@ def accuracy_curves(curves: Curves) -> str:
 def paper_figure(panels: dict[str, Curves], kind: str) -> bytes:
     """A PDF or SVG as wide as a paper's column, with a panel for each protocol. One alone is left to its caption."""
     with _styled(PAPER_STYLE):
-        figure, file = Figure(figsize=(3.3, 3.1 * len(panels))), io.BytesIO()
-        grid = figure.subplots(len(panels), squeeze=False, gridspec_kw={"hspace": 1.0, "bottom": 0.35 / len(panels)})
-        for (title, curves), axes in zip(panels.items(), grid[:, 0]):
-            axes.set(xlabel=CURVE_AXES[0].capitalize(), ylabel=CURVE_AXES[1].capitalize())
-            axes.set_title(textwrap.fill(title, 55) if len(panels) > 1 else "", fontsize=8)
+        figure, file = Figure(layout="constrained"), io.BytesIO()
+        titles = [textwrap.fill(title, PAPER_LINE) if len(panels) > 1 else "" for title in panels]
+        heights = [_panel_height(title, curves) for title, curves in zip(titles, panels.values())]
+        figure.set_size_inches(COLUMN_INCHES, sum(heights))
+        parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+        for title, curves, part in zip(titles, panels.values(), parts):
+            axes = part.add_subplot(xlabel=CURVE_AXES[0].capitalize(), ylabel=CURVE_AXES[1].capitalize())
+            part.suptitle(title, fontsize=8)
             axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
             axes.grid(axis="y", color="0.92")
-            _draw_curves(axes, curves)
-            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.24), ncols=_columns(axes), columnspacing=1)
+            _draw_curves(axes, {textwrap.fill(label, PAPER_LINE - 8): seeds for label, seeds in curves.items()})
+            part.legend(loc="outside lower center", ncols=_legend_columns(curves), columnspacing=1)
         undated = {"CreationDate": None} if kind == "pdf" else {"Date": None}
-        figure.savefig(file, format=kind, bbox_inches="tight", pad_inches=0.02, metadata=undated)
+        figure.savefig(file, format=kind, metadata=undated)
     return file.getvalue()
+
+
+def _legend_columns(curves: Curves) -> int:
+    return max(1, PAPER_LINE // (8 + max(map(len, curves))))
+
+
+def _panel_height(title: str, curves: Curves) -> float:
+    """In inches: the axes, and the lines of the title and the legend."""
+    legend = sum(len(textwrap.wrap(label, PAPER_LINE - 8)) for label in curves) / _legend_columns(curves)
+    return 2.2 + 0.16 * (len(title.splitlines()) + math.ceil(legend))
 
 
 def _draw_curves(axes: Axes, curves: Curves) -> None:

@@ -25,7 +25,9 @@ def duration(seconds: float) -> str:
 def protocol(summary: dict[str, Any]) -> str:
     tasks, ids = len(summary["accuracy_matrix"]), "given" if summary["task_ids"] else "withheld"
     stage = " so far (unfinished)" if "unfinished" in summary else ""
-    return f"{len(summary['classes'])} classes in {tasks} task{'s' * (tasks > 1)}{stage}, task ids {ids} at test time"
+    domains = f" from {len(set(summary['domains']))} domains" if len(set(summary.get("domains", ()))) > 1 else ""
+    learned = f"{len(summary['classes'])} classes{domains} in {tasks} task{'s' * (tasks > 1)}"
+    return f"{learned}{stage}, task ids {ids} at test time"
 
 
 def images(summary: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ __all__ = ["Domain", "EarlyStopping", "between", "one_of"]
 
 FIRST_CUT = 2
 """Tasks. One alone says nothing about forgetting."""
-KEPT = 3
+KEPT = 2
 """One trial in so many goes on, after `FIRST_CUT` tasks and again after each `KEPT` times as many."""
 MOST_TASKS = 1000
 

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from distcl.settings.sections import ScenarioKind, Section, TrainConfig
 
 BuiltInBackbone = Literal["mlp", "convnet", "lenet", "resnet10", "resnet18", "resnet20", "resnet32"]
-Backbone = BuiltInBackbone | Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
+Backbone = BuiltInBackbone | Annotated[str, Field(pattern=r"^[\w.]+:\w+(#\d+)?$")]
 
 
 class Chart(NamedTuple):

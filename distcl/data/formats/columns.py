@@ -56,7 +56,7 @@ def content_of(tables: list[Table], request: Request) -> Content:
     tables = [_with_one_hot_joined(table) for table in tables]
     training = [table for table in tables if split_of_file(table.file) == "train"] or tables
     first = max(training, key=lambda table: len(table.columns))
-    column = _label_column(first, config)
+    column = _label_column(first, request)
     order, parts = first.numbered.get(column, request.numbered), []
     for table in tables:
         if column in table.columns:
@@ -64,7 +64,7 @@ def content_of(tables: list[Table], request: Request) -> Content:
         elif table.columns.keys() <= first.columns.keys():
             own = None
         else:
-            own = _label_column(table, config)
+            own = _label_column(table, request)
         if own is None or all(map(_is_empty, table.columns[own])):
             names = [UNLABELLED] * len(table.rows)
         else:
@@ -184,9 +184,10 @@ def _with_one_hot_joined(table: Table) -> Table:
     return dataclasses.replace(table, columns=table.columns | {ONE_HOT: list(labels)})
 
 
-def _label_column(table: Table, config: DataConfig) -> str:
+def _label_column(table: Table, request: Request) -> str:
+    config = request.config
     fitting = list(table.columns) if config.label_column else _label_columns(table, config)
-    if len(fitting) > 1 and not config.label_column:
+    if (len(fitting) > 1 or request.by_domain) and not config.label_column:
         fitting = [name for name in fitting if name != domain_column(fitting, config)]
     return pick(table.file, "label", table.columns, fitting, config.label_column)
 

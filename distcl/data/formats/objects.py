@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 
 from distcl.common import memory
 from distcl.data.formats.columns import USUAL_NAMES, Table, class_names, content_of, pick
@@ -38,8 +39,9 @@ def read_object(data: object, request: Request) -> Source:
     if all(map(is_hugging_face, splits.values())):
         content = content_of([_table(str(name), each, request, spool) for name, each in splits.items()], request)
     else:
-        parts = [Part(name, split_of(name), _pictures(name, each, request, spool)) for name, each in splits.items()]
-        content = Content(parts, (), order=_own_classes(next(iter(splits.values()))))
+        members = [(name, member) for name, each in splits.items() for member in _members(each)]
+        parts = [Part(name, split_of(name), _pictures(name, member, request, spool)) for name, member in members]
+        content = Content(parts, (), order=[name for _, member in members for name in _own_classes(member)])
     return source_of(content, "data given in Python", request.for_training)
 
 
@@ -77,10 +79,14 @@ def as_array(values: torch.Tensor | np.ndarray) -> np.ndarray:
 def _pictures(name: str, data: Any, request: Request, spool: Spool) -> Pictures:
     if isinstance(data, tuple) and len(data) in (2, 3):
         images, labels, *domains = data
+        if not all(isinstance(column, Sized) for column in data):
+            raise InputError(f"{name} is a tuple, but not of images and their labels: give {KINDS}")
         if any(len(column) != len(images) for column in data):
             raise InputError(
                 f"{name} has {len(images)} images, but {' and '.join(str(len(c)) for c in data[1:])} labels"
             )
+        if isinstance(labels, tuple) and any(getattr(each, "ndim", 0) > 2 for each in labels):
+            raise InputError(f'{name} holds several splits: name them, as in {{"train": train, "test": test}}')
         if not isinstance(images, torch.Tensor | np.ndarray) or images.dtype == object:
             images = _together([_kept(image, spool) for image in images])
     elif isinstance(data, np.ndarray | torch.Tensor):
@@ -157,13 +163,27 @@ def _together(images: list[Any]) -> list[Picture] | np.ndarray:
 
 def _plain(label: Any) -> object:
     value = label.tolist() if hasattr(label, "tolist") else label
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return tuple(map(_plain, value))
+    return None if isinstance(value, Mapping) else value
+
+
+def _members(data: Any) -> list[Any]:
+    """Each of a `ConcatDataset`'s has its own names for the labels."""
+    if type(data) is ConcatDataset:
+        return [member for each in data.datasets for member in _members(each)]
+    return [data]
 
 
 def _own_classes(data: Any) -> list[str]:
-    """As torchvision's data sets name them, also behind a `Subset`, unless a transform has changed the labels."""
-    while not hasattr(data, "classes") and hasattr(data, "dataset"):
-        data = data.dataset
+    """As torchvision's data sets name them, unless a transform has changed the labels, as any other wrapper may."""
+    if type(data) is Subset:
+        return _own_classes(data.dataset)
+    if type(data) is ConcatDataset:
+        first, *others = map(_own_classes, data.datasets)
+        if any(each != first for each in others):
+            raise InputError("a Subset joins data sets with different classes: take a Subset of each, and join those")
+        return first
     classes = getattr(data, "classes", None)
     return [*map(str, classes)] if isinstance(classes, list) and not getattr(data, "target_transform", None) else []
 
@@ -184,6 +204,8 @@ def _table(name: str, data: Any, request: Request, spool: Spool) -> Table:
 
 def _batches(data: Any) -> Iterator[pa.Table]:
     """In this form the images stay encoded."""
+    if getattr(data, "format", {}).get("type") == "custom":
+        raise InputError("the data set has a transform, which would be lost: apply it with `map`, or `reset_format()`")
     return data.with_format("arrow").iter(BATCH_ROWS)
 
 
