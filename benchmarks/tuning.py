@@ -6,8 +6,8 @@ from benchmarks.common import RUNS, distcl_seconds, load, publish
 
 PROTOCOL = ["compare/derpp", "scenario.tasks=10", "method.train.epochs=1"]
 DATA_SETS = ("fashion-mnist", "cifar100")
-GRID = {"method.train.lr": (3e-4, 3e-3, 3e-2), "method.alpha": (0.01, 0.1, 1.0), "method.beta": (0.3, 1.0, 3.0)}
-TRIALS = 14
+GRID = {"method.train.lr": (1e-4, 1e-3, 1e-2), "method.alpha": (0.03, 0.3, 3.0), "method.beta": (1.0, 3.0, 10.0)}
+TRIALS = 12
 
 
 def sweep(name, *arguments):

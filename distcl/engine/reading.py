@@ -63,12 +63,13 @@ def read_on_workers(setup: Setup, pool: Pool, folder: Folder, selections: list[S
     cache = FeatureCache(folder, setup.frame, setup.embedding_trunk)
     keys: list[list[str]] = [[] for _ in selections]
     shards, begun = _shards(selections, set(cache.known), keys), time.monotonic()
+    read = 0
     while window := list(islice(shards, SHARDS_A_WORKER * pool.size)):
         found = {key: each for shard in reader.map(Reader.read, window) for key, each in shard.items()}
         if found:
             cache.add(found)
-        done = sum(map(len, keys))
-        progress = done, total, (time.monotonic() - begun) * (total / done - 1)
+        done, read = sum(map(len, keys)), read + sum(map(len, window))  # cached images are done at no cost
+        progress = done, total, (time.monotonic() - begun) / read * (total - done)
         log.info("features" if setup.embedding_trunk else "checking images", extra={"progress": progress})
 
     failed = [
