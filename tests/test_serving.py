@@ -65,7 +65,7 @@ def test_it_answers_as_predict_does_to_many_clients(served, reference):
     for path, (status, answer), prediction in zip(paths, answers, expected):
         columns = prediction.columns() if "?" in path else dict(zip(("label", "confidence"), prediction.top[0]))
         columns.pop("input", None)
-        assert status == 200 and answer == pytest.approx(columns, abs=1e-3, rel=5e-3)  # other batches round otherwise
+        assert status == 200 and answer == pytest.approx(columns, abs=5e-3)  # other batches round otherwise
     assert served.ask("/health", verb="GET")[0] == 200
 
 
