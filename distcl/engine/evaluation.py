@@ -108,12 +108,12 @@ class Evaluator:
 
         shown = []
         for split, tallies in (("test", test), ("validation", validation)):
-            overall = accuracy(*tallies)
+            overall, at_hand = accuracy(*tallies), accuracy_at_hand(tallies)
             if overall is not None:
                 work.record(split, "accuracy", overall)
-            elif (at_hand := accuracy_at_hand(tallies)) is not None:
+            elif at_hand is not None:
                 work.record(split, "accuracy on the new data", at_hand)
-            shown.append(percent(accuracy_at_hand(tallies)))
+            shown.append(percent(at_hand))
         covered = "on the new data" if self.inherited else "so far"
         log.info("task %d: accuracy %s is %s (test), %s (validation)", work.task, covered, *shown)
         calibration = self._calibration() if len(method.tasks) == self.tasks else None

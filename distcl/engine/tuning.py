@@ -36,7 +36,7 @@ def draw(configs: Sequence[Location], grid: sweeps.Grid, trials: int) -> list[sw
     """The same arguments give the same trials."""
     if not 0 < trials <= sweeps.MAX_RUNS:
         raise InputError(f"--trials {trials}: it must be from 1 to {sweeps.MAX_RUNS:,}")
-    require("tune", "pandas", "tensorboardX")
+    _require_tune()
     sources, choices = sweeps.sources_of(configs), sweeps.choices_of(grid)
     varied = [key for key, values in choices.items() if len(values) > 1 or sweeps.is_range(values[0])]
     if len(sources) == 1 and not varied:
@@ -44,6 +44,10 @@ def draw(configs: Sequence[Location], grid: sweeps.Grid, trials: int) -> list[sw
     members = sweeps.members_for(_combinations(sources, choices, trials), varied, most=trials)
     _refuse_different_protocols([member.config for member in members])
     return members
+
+
+def _require_tune() -> None:
+    require("tune", "pandas", "tensorboardX")
 
 
 def _refuse_different_protocols(configs: list[Config]) -> None:
@@ -68,28 +72,33 @@ def _combinations(
         settled = {key: value for key, value in changes.items() if not sweeps.is_range(value)}
         for key, value in changes.items():
             if ends := sweeps.ends_of(value):
-                low, high = ends
-                if low >= high:
+                if ends[0] >= ends[1]:
                     raise InputError(f"{key}: the range {value} must go from the lower end to the higher")
-                whole = low.is_integer() and high.is_integer() and not _accepts(source, settled | {key: low + 0.5})
-                drawn = tune.between(low, high, whole).sample(random_state=rng)
-                changes[key] = drawn if whole else _rounded(drawn, low, high)
+                changes[key] = _draw_between(*ends, _takes_whole_numbers(source, settled, key, ends), rng)
             elif isinstance(value, tune.Domain):
                 drawn = value.sample(random_state=rng)
                 changes[key] = drawn.item() if isinstance(drawn, np.generic) else drawn
         yield source, changes
 
 
-def _accepts(source: str, changes: dict[str, Any]) -> bool:
-    try:
-        load_config(source, with_code_named(changes))
-    except InputError:
+def _takes_whole_numbers(source: str, changes: dict[str, Any], key: str, ends: tuple[float, float]) -> bool:
+    """Whether the range's ends are whole, and the config refuses a fraction for that key."""
+    if not all(end.is_integer() for end in ends):
         return False
-    return True
+    try:
+        load_config(source, with_code_named(changes | {key: ends[0] + 0.5}))
+    except InputError:
+        return True
+    return False
 
 
-def _rounded(value: float, low: float, high: float) -> float:
-    """For a short name: three digits beyond those that the range's ends share."""
+def _draw_between(low: float, high: float, whole: bool, rng: np.random.Generator) -> float:
+    """For a short name, a fraction keeps three digits beyond those that the range's ends share."""
+    from distcl.runtime import tune
+
+    value: float = tune.between(low, high, whole).sample(random_state=rng)
+    if whole:
+        return value
     shared = max(0, math.floor(math.log10(max(abs(low), abs(high)) / (high - low))))
     return min(high, max(low, float(f"{value:.{3 + shared}g}")))
 
@@ -98,7 +107,7 @@ class Judge:
     """It keeps its verdicts in the sweep's folder, and a resumed sweep's judge goes on from them."""
 
     def __init__(self, folder: Folder) -> None:
-        require("tune", "pandas", "tensorboardX")
+        _require_tune()
         from distcl.runtime.tune import EarlyStopping
 
         self.folder, self.verdicts, self._stopping = folder, _verdicts(folder), EarlyStopping()
